@@ -1,0 +1,1 @@
+"""Finding or fetching the compilers for a target."""
