@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,9 @@ def spawn(command: Command, **options: Any) -> Iterator["subprocess.Popen[str]"]
         raise MachineError(f"Cannot run {command[0]}: {error.strerror}. Install it, or fix PATH.") from error
     try:
         os.write(reaper, b"+%d\n" % child.pid)
+        # Linux shares the cores between sessions first, so a new one would escape `nice kbuild`.
+        with suppress(OSError):
+            Path(f"/proc/{child.pid}/autogroup").write_text(str(os.nice(0)))
         yield child
     finally:
         kill_session(child.pid)
