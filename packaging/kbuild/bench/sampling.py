@@ -1,0 +1,212 @@
+"""Checks and times one case, in turns over all its backends and over all the builds being compared."""
+
+import random
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kbuild.bench import stats
+from kbuild.bench.channel import Refusal, Worker
+from kbuild.bench.results import CaseResult, Measurement, rounded
+
+MOST_ROUNDS = 60
+ENOUGH_ROUNDS = 12
+FEWEST_ROUNDS = 3
+LOW_NOISE = 0.005
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listed:
+    """A case that a benchmark file declares."""
+
+    file: str
+    name: str
+    operator: str
+    device: str
+
+
+@dataclass(kw_only=True)
+class Side:
+    """One build's part in one case."""
+
+    worker: Worker
+    listed: Listed
+    time_peers: bool = True
+    description: dict[str, Any] = field(default_factory=dict)
+    is_open: bool = False
+    #: Backends that took the worker down. They are not tried again in a later pass or attempt.
+    lost: dict[str, Refusal] = field(default_factory=dict)
+
+    def open(self) -> None:
+        if not self.is_open:
+            listed = self.listed
+            self.description = self.worker.ask(
+                "open", file=listed.file, name=listed.name, device=listed.device
+            )
+            self.is_open = True
+
+    def result(self, stage: str = "forward", **fields: Any) -> CaseResult:
+        listed = self.listed
+        return CaseResult(
+            name=listed.name, operator=listed.operator, device=listed.device, stage=stage, **fields
+        )
+
+
+class _WorkerLost(Exception):
+    """The inputs went with the worker, so the pass starts again without the backend to blame."""
+
+
+@dataclass
+class _Contender:
+    side: Side
+    measurement: Measurement
+    readings: list[dict[str, Any]] = field(default_factory=list)
+    spent: float = 0.0
+
+    def ask(self, request: str, **arguments: Any) -> Any:
+        """The reply, or None once the measurement says why there is none."""
+        try:
+            return self.side.worker.ask(request, backend=self.measurement.backend, **arguments)
+        except Refusal as refusal:
+            if refusal.fatal:
+                self.side.lost[self.measurement.backend] = refusal
+                self.side.is_open = False
+                raise _WorkerLost from refusal
+            self.measurement.status, self.measurement.detail = refusal.status, refusal.detail
+            return None
+
+    @property
+    def ok(self) -> bool:
+        return self.measurement.status == "ok"
+
+
+def measure(sides: Sequence[Side], seconds: float) -> Iterator[list[CaseResult | None]]:
+    """For each pass of the case, one result for each side; None where a side has no such pass."""
+    stages = ["forward"]
+    for stage in stages:
+        while True:
+            try:
+                results = _measure_pass(sides, stage, seconds)
+                break
+            except _WorkerLost:
+                continue
+        yield results
+        known = dict.fromkeys(name for side in sides for name in side.description.get("passes", ()))
+        stages.extend(name for name in known if name not in stages)
+
+
+def _measure_pass(sides: Sequence[Side], stage: str, seconds: float) -> list[CaseResult | None]:
+    results: list[CaseResult | None] = []
+    contenders: list[_Contender] = []
+    for side in sides:
+        try:
+            result, checked = _check(side, stage)
+        except Refusal as refusal:  # In the inputs or the reference, so no backend is to blame.
+            side.is_open &= not refusal.fatal
+            result, checked = side.result(stage, status=refusal.status, detail=refusal.detail), []
+        results.append(result)
+        contenders += checked
+    if contenders:
+        control = _take_turns(contenders, seconds)
+        for result in filter(None, results):
+            result.control_us = rounded(control * 1e6)
+    return results
+
+
+def _check(side: Side, stage: str) -> tuple[CaseResult | None, list[_Contender]]:
+    """The result so far, and the backends whose answer is right."""
+    if stage != "forward" and stage not in side.description.get("passes", ()):
+        return None, []
+    side.open()
+    case = side.description
+    result = side.result(stage, size=case["size"], metric=case["metric"], **case["passes"][stage])
+    side.worker.ask("begin", pass_name=stage)
+    has_reference = case["has_reference"] and _run_reference(side)
+    contenders = [
+        _Contender(side, Measurement(backend=name, role=role))
+        for name, role in case["backends"].items()
+        if role != "yardstick" or stage == "forward"
+    ]
+    for contender in sorted(contenders, key=lambda each: each.measurement.role != "peer"):
+        measurement = contender.measurement
+        if refusal := side.lost.get(measurement.backend):
+            measurement.status, measurement.detail = refusal.status, refusal.detail
+        elif side.time_peers or measurement.role == "ours" or not has_reference:
+            contender.ask("check")
+            has_reference |= contender.ok and measurement.role == "peer"
+    contenders = [each for each in contenders if side.time_peers or each.measurement.role == "ours"]
+    result.backends = [each.measurement for each in contenders]
+    return result, [each for each in contenders if each.ok]
+
+
+def _run_reference(side: Side) -> bool:
+    try:
+        side.worker.ask("reference")
+    except Refusal as refusal:
+        if refusal.status in ("missing", "declined"):
+            return False
+        raise Refusal(refusal.status, f"in the reference: {refusal.detail}", refusal.fatal) from refusal
+    return True
+
+
+def _take_turns(contenders: list[_Contender], seconds: float) -> float:
+    """Sample until the noise is low or the time is up. Returns the median time of the control work."""
+    span = seconds / (MOST_ROUNDS * len(contenders))
+    active = []
+    for contender in contenders:
+        if warm := contender.ask("warm"):
+            contender.measurement.peak_bytes = warm["peak_bytes"]
+            if warm["device"] > seconds:  # Too slow to call a third time.
+                contender.readings.append(warm)
+                continue
+            active.append(contender)
+            if warm["device"] < seconds / ENOUGH_ROUNDS:
+                contender.ask("sample", span=span)  # Warms caches, and sizes the batches.
+
+    controls = [_control(contenders[0])]
+    order = random.Random(0)
+    share = seconds / max(1, len(active))
+    for rounds in range(1, MOST_ROUNDS + 1):
+        # Shuffled, since a backend inherits caches and spinning threads from the one before it.
+        for contender in order.sample(active, len(active)):
+            start = time.perf_counter()
+            if contender.ok and (reading := contender.ask("sample", span=span)):
+                contender.readings.append(reading)
+            contender.spent += time.perf_counter() - start
+        controls.append(_control(contenders[0]))
+        active = [each for each in active if each.ok and (rounds < FEWEST_ROUNDS or each.spent < share)]
+        if not active or (rounds >= ENOUGH_ROUNDS and all(_is_steady(each) for each in active)):
+            break
+    for contender in contenders:
+        if contender.ok:
+            _summarise(contender)
+    return statistics.median(controls)
+
+
+def _control(contender: _Contender) -> float:
+    try:
+        return float(contender.side.worker.ask("control"))
+    except Refusal as refusal:  # Damage that shows late: there is no telling which backend did it.
+        contender.side.lost.update(dict.fromkeys(contender.side.description["backends"], refusal))
+        contender.side.is_open = False
+        raise _WorkerLost from refusal
+
+
+def _microseconds(contender: _Contender, metric: str) -> list[float]:
+    return [rounded(max(reading[metric], 1e-9) * 1e6) for reading in contender.readings]
+
+
+def _is_steady(contender: _Contender) -> bool:
+    return stats.noise(_microseconds(contender, contender.side.description["metric"])) < LOW_NOISE
+
+
+def _summarise(contender: _Contender) -> None:
+    measurement = contender.measurement
+    measurement.samples = _microseconds(contender, contender.side.description["metric"])
+    if contender.side.listed.device != "cpu":
+        measurement.device_us = rounded(statistics.median(_microseconds(contender, "device")))
+        measurement.host_us = rounded(statistics.median(_microseconds(contender, "host")))
+        waits = sum(reading.get("host_bound", False) for reading in contender.readings)
+        measurement.host_bound = 2 * waits > len(contender.readings)

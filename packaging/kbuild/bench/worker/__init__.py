@@ -1,0 +1,1 @@
+"""Runs in the target's interpreter: Python 3.8+, with torch and the standard library only."""
