@@ -6,6 +6,7 @@ from typing import Any, Callable
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from kbuild.bench.authoring import Check
 
@@ -19,7 +20,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
     if hasattr(value, "__dlpack__"):
-        return function(torch.from_dlpack(value))
+        return function(from_dlpack(value))
     if isinstance(value, dict):
         return {key: map_tensors(function, item) for key, item in value.items()}
     if isinstance(value, (tuple, list)):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import repeat
 from pathlib import Path
 from time import perf_counter
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import torch
 
@@ -119,9 +119,9 @@ class GpuClock:
         self._properties = torch.cuda.get_device_properties(torch.cuda.current_device())
         l2_bytes = getattr(self._properties, "L2_cache_size", 128 * MIB)  # Old torch does not say.
         self._flush = torch.empty(2 * l2_bytes // 4, dtype=torch.int32, device="cuda")
-        event: Any = torch.cuda.Event
-        self._start, self._end = event(enable_timing=True), event(enable_timing=True)
-        self._spin: Any = torch.cuda._sleep
+        cuda: Any = torch.cuda  # These have no annotations.
+        self._start, self._end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
+        self._spin: Callable[[int], None] = cuda._sleep
         self._cycles_per_second = 2e9
         self._spin(50 * self.CONTROL_CYCLES)  # Wakes an idle GPU's clocks.
         self._empty_kernel = statistics.median(self._once(lambda: self._spin(0), 2e-4)[0] for _ in range(21))

@@ -232,14 +232,14 @@ def _device_is_usable() -> bool:
 
 
 def _settle_malloc() -> None:
-    """Start glibc at the thresholds that a long-running program reaches.
+    """Have glibc reuse blocks under 32 MiB, as it mostly comes to in a long-running program.
 
-    They otherwise grow as blocks are freed, so that a case's page faults depend on which cases ran before.
+    Its thresholds otherwise move as blocks are freed, and a case's page faults depend on what ran before.
     """
     trim_threshold, mmap_threshold = -1, -3
     libc = ctypes.CDLL(None)
     libc.mallopt(mmap_threshold, 32 * MIB)
-    libc.mallopt(trim_threshold, 64 * MIB)
+    libc.mallopt(trim_threshold, 1024 * MIB)
 
 
 def serve(requests: IO[str], replies: IO[str]) -> None:
