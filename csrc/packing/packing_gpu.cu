@@ -1,0 +1,174 @@
+// Both directions are one gather. Blocks share the output equally, whatever the segments' lengths, and each
+// thread stores aligned 16-byte chunks. Loads are in units: the widest type that divides a row and its
+// address.
+//
+// The starts are checked by the kernel that uses them, so another block may meet a bad one before the
+// assertion fires. The sources below therefore never point outside the input, whatever the starts hold.
+#include "common/gpu.cuh"
+#include "packing/packing.h"
+
+namespace kp::packing {
+namespace {
+
+using namespace gpu;
+
+constexpr int kThreads = 256, kChunksPerThread = 4, kChunkBytes = 16;
+
+// From some output position on, `length` units come from `offset` in the input, or are zero if it is
+// negative.
+struct Run {
+  int64_t offset, length;
+};
+
+struct PadSource {
+  static constexpr bool kPads = true;
+  Batch batch;
+  int64_t row_units;
+  Divider by_segment;
+
+  KP_DEVICE void enter_tile(int64_t, int64_t) {}
+
+  KP_DEVICE Run at(int64_t position) const {
+    const auto [segment, within] = by_segment(position);
+    const int64_t start = batch.starts[segment], end = batch.end_of(segment);
+    const int64_t filled = batch.is_ordered(start, end) ? lesser(end - start, batch.max_size) * row_units : 0;
+    if (within < filled) return {start * row_units + within, filled - within};
+    return {-1, batch.max_size * row_units - within};
+  }
+};
+
+struct UnpadSource {
+  static constexpr bool kPads = false;
+  Batch batch;
+  int64_t row_units;
+  int64_t low = 0, high = 0;  // the segments that begin inside the tile are among [low, high)
+
+  KP_DEVICE bool begins_by(int64_t segment, int64_t position) const {
+    return segment < batch.segments && batch.starts[segment] * row_units <= position;
+  }
+
+  // The first segment in [from, to) that begins after `position`. Each round the block probes kThreads
+  // starts.
+  KP_DEVICE int64_t search_together(int64_t from, int64_t to, int64_t position) const {
+    while (from < to) {
+      const int64_t step = ceil_div(to - from, kThreads), probe = from + (threadIdx.x + 1) * step - 1;
+      from += step * __syncthreads_count(probe < to && begins_by(probe, position));
+      to = lesser(to, from + step - 1);
+    }
+    return from;
+  }
+
+  KP_DEVICE void enter_tile(int64_t first, int64_t last) {
+    low = search_together(0, batch.segments, first);
+    high = low + __syncthreads_count(begins_by(low + threadIdx.x, last));
+    if (high == low + kThreads) high = search_together(high, batch.segments, last);
+  }
+
+  KP_DEVICE Run at(int64_t position) const {
+    int64_t next = low;
+    for (int64_t bound = high; next < bound;) {
+      const int64_t middle = (next + bound) / 2;
+      if (batch.starts[middle] * row_units <= position) {
+        next = middle + 1;
+      } else {
+        bound = middle;
+      }
+    }
+    const int64_t segment = next - 1, room = batch.max_size * row_units;
+    const int64_t length = batch.end_of(segment) * row_units - position;
+    const int64_t within = segment < 0 ? -1 : position - batch.starts[segment] * row_units;
+    if (within < 0 || within >= room) return {-1, length};
+    return {segment * room + within, lesser(length, room - within)};
+  }
+};
+
+template <bool kPads>
+KP_DEVICE void check_starts(const Batch& batch) {
+  for (int64_t i = grid_thread(); i < batch.segments; i += grid_threads()) {
+    const int64_t start = batch.starts[i], end = batch.end_of(i);
+    KP_DEVICE_CHECK(batch.is_ordered(start, end),
+                    kPads ? "packed_to_padded: first_idxs must be non-decreasing and within the packed rows"
+                          : "padded_to_packed: first_idxs must be non-decreasing and within the packed rows");
+    KP_DEVICE_CHECK(
+        batch.fits(end - start),
+        kPads ? "packed_to_padded: a segment has more rows than room; pass truncate=True to drop the rest"
+              : "padded_to_packed: a segment has more rows than room; pass truncate=True to drop the rest");
+  }
+}
+
+template <class Unit, class Source>
+__global__ __launch_bounds__(kThreads) void gather(Source source, const Unit* __restrict__ input,
+                                                   Unit* __restrict__ output, int64_t total) {
+  constexpr int kUnits = kChunkBytes / sizeof(Unit), kStride = kThreads * kUnits,
+                kTile = kStride * kChunksPerThread;
+  using Chunk = Pack<Unit, kUnits>;
+  for (int64_t tile = int64_t{blockIdx.x} * kTile; tile < total; tile += int64_t{gridDim.x} * kTile) {
+    source.enter_tile(tile, tile + kTile - 1);
+    const int64_t first = tile + threadIdx.x * kUnits;
+    // Three loops, so that all of a thread's loads are in flight together.
+    Run runs[kChunksPerThread];
+    Chunk chunks[kChunksPerThread] = {};
+#pragma unroll
+    for (int c = 0; c < kChunksPerThread; ++c) runs[c] = source.at(lesser(first + c * kStride, total - 1));
+#pragma unroll
+    for (int c = 0; c < kChunksPerThread; ++c) {
+      const int64_t position = first + c * kStride;
+      if (position >= total) break;
+      Run run = runs[c];
+      if (kUnits == 1 || run.length >= kUnits) {
+        if (run.offset < 0) continue;
+#pragma unroll
+        for (int u = 0; u < kUnits; ++u) chunks[c][u] = input[run.offset + u];
+      } else {
+        // The chunk straddles runs, or the end. Rare unless segments are tiny, so it stays out of registers.
+#pragma unroll 1
+        for (int64_t p = position; p < lesser(position + kUnits, total); ++p) {
+          if (run.length <= 0) run = source.at(p);
+          output[p] = run.offset < 0 ? Unit{} : input[run.offset++];
+          --run.length;
+        }
+      }
+    }
+#pragma unroll
+    for (int c = 0; c < kChunksPerThread; ++c) {
+      const int64_t position = first + c * kStride;
+      if (position + kUnits <= total && (kUnits == 1 || runs[c].length >= kUnits)) {
+        *reinterpret_cast<Chunk*>(output + position) = chunks[c];
+      }
+    }
+  }
+  check_starts<Source::kPads>(source.batch);
+}
+
+template <class MakeSource>
+void run(const Batch& batch, const void* input, void* output, int64_t rows, Stream stream,
+         MakeSource make_source) {
+  const auto with_unit = [&]<class Unit>(Unit) {
+    const int64_t row_units = batch.row_bytes / sizeof(Unit);
+    const unsigned blocks =
+        greater(blocks_for(rows * batch.row_bytes, kThreads * kChunksPerThread * kChunkBytes),
+                blocks_for(batch.segments, kThreads * 8));
+    const auto source = make_source(row_units);
+    launch(gather<Unit, std::decay_t<decltype(source)>>, {blocks, kThreads}, stream, source,
+           static_cast<const Unit*>(input), static_cast<Unit*>(output), rows * row_units);
+  };
+  const uintptr_t bits = reinterpret_cast<uintptr_t>(input) | batch.row_bytes;
+  if (bits % 16 == 0) return with_unit(uint4{});
+  if (bits % 4 == 0) return with_unit(uint32_t{});
+  if (bits % 2 == 0) return with_unit(uint16_t{});
+  with_unit(uint8_t{});
+}
+
+}  // namespace
+
+void pad_gpu(const Batch& batch, const void* packed, void* padded, Stream stream) {
+  run(batch, packed, padded, batch.segments * batch.max_size, stream,
+      [&](int64_t row_units) { return PadSource{batch, row_units, Divider(batch.max_size * row_units)}; });
+}
+
+void unpad_gpu(const Batch& batch, const void* padded, void* packed, Stream stream) {
+  run(batch, padded, packed, batch.rows, stream,
+      [&](int64_t row_units) { return UnpadSource{batch, row_units}; });
+}
+
+}  // namespace kp::packing

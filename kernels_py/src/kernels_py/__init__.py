@@ -1,0 +1,48 @@
+"""Fast PyTorch operators for CPU, CUDA and ROCm."""
+
+from kernels_py.backends import (
+    Dispatch,
+    accelerators,
+    built_backends,
+    get_reduction_accelerators,
+    get_routine_accelerators,
+    last_dispatch,
+    set_reduction_accelerators,
+    set_routine_accelerators,
+)
+from kernels_py.checks import (
+    ArgumentError,
+    Dim,
+    DimExpressionError,
+    check_contiguous,
+    check_cuda,
+    check_dtype,
+    check_same_device,
+    check_same_dtype,
+    check_shape,
+)
+from kernels_py.library import ACCELERATOR
+from kernels_py.packing import packed_to_padded, padded_to_packed
+
+__all__ = [
+    "ACCELERATOR",
+    "ArgumentError",
+    "Dim",
+    "DimExpressionError",
+    "Dispatch",
+    "accelerators",
+    "built_backends",
+    "check_contiguous",
+    "check_cuda",
+    "check_dtype",
+    "check_same_device",
+    "check_same_dtype",
+    "check_shape",
+    "get_reduction_accelerators",
+    "get_routine_accelerators",
+    "last_dispatch",
+    "packed_to_padded",
+    "padded_to_packed",
+    "set_reduction_accelerators",
+    "set_routine_accelerators",
+]
