@@ -87,6 +87,8 @@ class Record(msgspec.Struct, kw_only=True):
     imported: Stage = msgspec.field(default_factory=_not_run)
     tested: Stage = msgspec.field(default_factory=_not_run)
     benchmarked: Stage = msgspec.field(default_factory=_not_run)
+    # The destinations that hold the artifact.
+    published: list[str] = []
 
     @classmethod
     def of(cls, target: Target) -> "Record":

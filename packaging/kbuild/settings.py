@@ -43,6 +43,36 @@ class Override(TargetSettings, frozen=True, kw_only=True):
     select: list[str]
 
 
+Allowance = Literal["untested", "non-manylinux", "incomplete", "http"]
+
+
+class PublishSettings(Table, frozen=True, kw_only=True):
+    to: list[str] = []
+    allow: list[Allowance] = []
+    index_url: str = ""
+    repository: str = ""
+    tag: str = ""
+
+
+class CiSettings(Table, frozen=True, kw_only=True):
+    # What pip is given to install kbuild itself.
+    install: str = ""
+    branches: list[str] = msgspec.field(default_factory=lambda: ["main", "master"])
+    tags: list[str] = msgspec.field(default_factory=lambda: ["v*"])
+    schedule: str = "17 4 * * 1"
+    # Labels, all of which a runner must have.
+    cpu_runner: list[str] = msgspec.field(default_factory=lambda: ["ubuntu-24.04"])
+    cuda_runner: list[str] = []
+    rocm_runner: list[str] = []
+    disk_gb: Positive = 14
+    timeout_minutes: Positive = 360
+    # Names of the repository's secrets that builds and tests get as variables.
+    secrets: list[str] = []
+    environment: str = "release"
+    # A command that checks the repository, run as a job of its own on pull requests.
+    check_command: str = ""
+
+
 class Settings(TargetSettings, frozen=True, kw_only=True):
     # The matrix.
     python: list[str] = []
@@ -73,6 +103,8 @@ class Settings(TargetSettings, frozen=True, kw_only=True):
     torch_index: str = "https://download.pytorch.org/whl"
     channels: list[str] = msgspec.field(default_factory=lambda: ["conda-forge"])
     versions: str = ""
+    publish: PublishSettings = msgspec.field(default_factory=PublishSettings)
+    ci: CiSettings = msgspec.field(default_factory=CiSettings)
     # Kept as written, since only the keys that an override names may replace anything.
     overrides: list[dict[str, Any]] = []
 
@@ -149,6 +181,8 @@ def _from_variables() -> dict[str, Any]:
         name = f"KBUILD_{field.name.upper()}"
         text = os.environ.get(name)
         if text is None or (not text and not isinstance(field.type, types.StrType)):
+            continue
+        if isinstance(field.type, types.StructType):
             continue
         try:
             if isinstance(field.type, types.ListType):
