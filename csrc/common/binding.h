@@ -93,9 +93,13 @@ void with_workspace(const Tensor& like, int64_t max_temp_mem_MB, const Kernel& k
   Workspace measure;
   kernel(measure);
   const int64_t bytes = measure.bytes_to_allocate(max_temp_mem_MB);
-  const std::optional<Tensor> memory =
-      bytes ? std::optional(empty(like, {bytes}, DType::UInt8)) : std::nullopt;
-  Workspace workspace(memory ? output_data(*memory) : nullptr, bytes);
+  if (bytes == 0) {
+    Workspace none(nullptr, 0);
+    kernel(none);
+    return;
+  }
+  const Tensor memory = empty(like, {bytes}, DType::UInt8);
+  Workspace workspace(output_data(memory), bytes);
   kernel(workspace);
 }
 

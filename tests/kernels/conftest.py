@@ -1,4 +1,4 @@
-"""Fixtures shared by the suite's tests. They need only an installed kernels_py, so the folder can be copied."""
+"""Fixtures shared by the suite's tests. They need only an installed kernels_py."""
 
 import contextlib
 import os
@@ -69,7 +69,7 @@ def device(request):
 
 @pytest.fixture
 def forced():
-    """`with forced("native"): ...` allows only that backend, and asserts that it served the block's last call."""
+    """`with forced("native"): ...` allows only that backend, and asserts that it served the last call."""
 
     @contextlib.contextmanager
     def force(name):
@@ -85,7 +85,7 @@ def forced():
 
 @pytest.fixture
 def backend(request, device):
-    """Runs the test on each device with each backend forced, and asserts that it served the last call, if any.
+    """Runs the test on each device with each backend forced, and asserts that it served the last call.
 
     Calls inside `oracle` or `accelerators` blocks of the test's own should come first.
     """
@@ -114,7 +114,7 @@ def oracle():
 
 @pytest.fixture
 def run_python():
-    """`run_python(code, NAME="value")` runs it in a new interpreter with those variables, and returns the process."""
+    """`run_python(code, NAME="value")` runs it in a new interpreter with those variables."""
 
     def run(code, **variables):
         command = [sys.executable, "-c", textwrap.dedent(code)]
@@ -127,9 +127,9 @@ def run_python():
 
 @pytest.fixture
 def assert_bad_value(device, run_python):
-    """`assert_bad_value(code, "operator")`: the code, which sees `torch`, `kp` and `device`, meets a bad value.
+    """`assert_bad_value(code, "operator")`: code that sees `torch`, `kp` and `device` meets a bad value.
 
-    That is an exception on the CPU. On a GPU it is an assertion, which ruins the process, so a new one is used.
+    That is an exception on the CPU. On a GPU it is an assertion, which needs a process of its own.
     """
 
     def check(code, operator):
@@ -139,7 +139,7 @@ def assert_bad_value(device, run_python):
                 exec(code, {"torch": torch, "kp": kernels_py, "device": device})
             return
         process = run_python(
-            f"import torch, kernels_py as kp\ndevice = torch.device('cuda')\n{code}\ntorch.cuda.synchronize()",
+            f"import torch, kernels_py as kp\ndevice = torch.device(0)\n{code}\ntorch.cuda.synchronize()",
             KERNELS_PY_ACCELERATORS=",".join(kernels_py.get_routine_accelerators()),
         )
         output = process.stdout + process.stderr
@@ -159,7 +159,7 @@ def deterministic():
 
 @pytest.fixture
 def assert_replays(gpu):
-    """`assert_replays(function, tensor)`: captured on a side stream, `function()` follows changes to the tensor."""
+    """`assert_replays(function, tensor)`: a CUDA graph of `function()` follows changes to the tensor."""
 
     def check(function, tensor):
         function()

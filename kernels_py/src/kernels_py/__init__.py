@@ -23,6 +23,7 @@ from kernels_py.checks import (
 )
 from kernels_py.library import ACCELERATOR
 from kernels_py.packing import packed_to_padded, padded_to_packed
+from kernels_py.rays import compute_raydirs
 
 __all__ = [
     "ACCELERATOR",
@@ -38,6 +39,7 @@ __all__ = [
     "check_same_device",
     "check_same_dtype",
     "check_shape",
+    "compute_raydirs",
     "get_reduction_accelerators",
     "get_routine_accelerators",
     "last_dispatch",

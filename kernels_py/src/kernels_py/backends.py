@@ -112,7 +112,7 @@ class Dispatch(NamedTuple):
 
 
 def last_dispatch() -> Dispatch | None:
-    """How this thread's latest eager call was served. Compiled code chooses while compiling, and is not recorded."""
+    """How this thread's latest eager call was served. Calls in compiled code are not recorded."""
     last = _state.last
     return None if last is None else Dispatch(last[0], last[1], dict(last[2]))
 
@@ -127,9 +127,9 @@ class Backend(NamedTuple):
 class Operator:
     """Calls the first backend in the list that takes the arguments, and else `reference`, the torch backend.
 
-    Arguments go by position, and the first is a tensor whose device decides. With `autocast_float32`, half and
-    bfloat16 tensors become float32 under autocast. Everything here is traceable, so torch.compile makes the
-    choice once and compiles again when the list changes.
+    Arguments go by position, and the first is a tensor whose device decides. With `autocast_float32`, half
+    types become float32 under autocast. Everything here is traceable, so torch.compile makes the choice
+    once and compiles again when the list changes.
     """
 
     def __init__(
@@ -196,6 +196,6 @@ def _widen(arg: Any) -> Any:
 def _wrong_wheel(operator: str) -> str:
     return (
         f"{operator} got a GPU tensor, but this kernels-py wheel was built for {ACCELERATOR}. Install the "
-        f"{_TORCH_GPU} wheel (`kbuild install PATH/kernels_py --accel {_TORCH_GPU}` builds it), or choose the "
+        f"{_TORCH_GPU} wheel (`kbuild install PATH/kernels_py --accel {_TORCH_GPU}` builds it), or use the "
         'slower torch backend with KERNELS_PY_ACCELERATORS=torch or kernels_py.accelerators(["torch"]).'
     )

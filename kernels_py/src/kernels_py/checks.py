@@ -62,7 +62,7 @@ Expected = DimExpression | int
 
 
 class Dim(DimExpression):
-    """Takes the first size that it is matched with; every later use must agree. `value` is None until then."""
+    """Takes the first size that it meets; every later use must agree. `value` is None until then."""
 
     def __init__(self, name: str | None = None, value: int | None = None) -> None:
         self.name = name
@@ -167,8 +167,8 @@ def check_shape(
 ) -> None:
     """Match sizes against `dims` from left to right, binding unbound dims. A size of None is unknown.
 
-    `mode` allows a higher rank: the extra first or last sizes are ignored, or multiplied into their neighbour.
-    A failed check raises `ArgumentError` and binds nothing.
+    `mode` allows a higher rank: the extra first or last sizes are ignored, or multiplied into their
+    neighbour. A failed check raises `ArgumentError` and binds nothing.
     """
     shape = tensor_or_shape.shape if isinstance(tensor_or_shape, Tensor) else tensor_or_shape
     if mode is not None and mode not in _MODES:
@@ -241,7 +241,7 @@ def check_same_device(**tensors: Tensor | None) -> None:
 
 
 def check_values(valid: Tensor, message: str) -> None:
-    """For torch backends: every element must be true. Raises on the CPU; elsewhere it asserts without waiting."""
+    """For torch backends: every element must be true. Raises on the CPU and asserts elsewhere."""
     if torch._C._are_functorch_transforms_active() and not torch.compiler.is_compiling():
         valid = torch.func.debug_unwrap(valid)  # vmap can neither branch on a batch nor assert it.
     if torch.compiler.is_compiling() or not valid.is_cpu or is_fake(valid):

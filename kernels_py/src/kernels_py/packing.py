@@ -11,7 +11,7 @@ from kernels_py.library import NativeOp
 
 
 def packed_to_padded(inputs: Tensor, first_idxs: Tensor, max_size: int, *, truncate: bool = False) -> Tensor:
-    """Give each segment of `inputs` `(F, *rest)` its own `max_size` rows, padded with zeros: `(N, max_size, *rest)`.
+    """Pad the segments of `inputs (F, *rest)` with zeros, into `(N, max_size, *rest)`.
 
     `first_idxs` is int64 `(N,)`, the row at which each segment starts. A segment longer than `max_size` is an
     error, unless `truncate` drops its last rows.
@@ -24,10 +24,10 @@ def packed_to_padded(inputs: Tensor, first_idxs: Tensor, max_size: int, *, trunc
 def padded_to_packed(
     inputs: Tensor, first_idxs: Tensor, num_inputs: int, max_size_dim: int = 1, *, truncate: bool = False
 ) -> Tensor:
-    """Pack `inputs` `(N, M, *rest)` into `(num_inputs, *rest)`, with segment `i` starting at row `first_idxs[i]`.
+    """Pack `inputs (N, M, *rest)` into `(num_inputs, *rest)`; segment `i` starts at row `first_idxs[i]`.
 
-    `max_size_dim` is the axis that holds `M`. A segment longer than `M` is an error, unless `truncate` fills its
-    last rows with zeros.
+    `max_size_dim` is the axis that holds `M`. A segment longer than `M` is an error, unless `truncate` fills
+    its last rows with zeros.
     """
     _check_arguments(first_idxs, num_inputs, "num_inputs")
     if max_size_dim != 1:
