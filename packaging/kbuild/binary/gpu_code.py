@@ -45,7 +45,9 @@ def read_cuda_code(elf: Elf) -> CudaCode:
     section = elf.section(".nv_fatbin")
     if section is None:
         return CudaCode()
-    cubins, empty_cubins, ptx = set(), set(), set()
+    cubins: set[str] = set()
+    empty_cubins: set[str] = set()
+    ptx: set[str] = set()
     isa = None
     position = section.start
     while (position := elf.data.find(_FATBIN_MAGIC, position, section.end)) >= 0:
