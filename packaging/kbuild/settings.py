@@ -64,7 +64,10 @@ class CiSettings(Table, frozen=True, kw_only=True):
     cpu_runner: list[str] = msgspec.field(default_factory=lambda: ["ubuntu-24.04"])
     cuda_runner: list[str] = []
     rocm_runner: list[str] = []
+    # A container that holds ROCm, for builds on CPU runners. {version} stands for the target's.
+    rocm_image: str = ""
     disk_gb: Positive = 14
+    targets_per_job: Positive = 8
     timeout_minutes: Positive = 360
     # Names of the repository's secrets that builds and tests get as variables.
     secrets: list[str] = []

@@ -1,0 +1,1 @@
+"""Puts the artifacts of an output folder where installers find them."""
