@@ -23,6 +23,9 @@ import os, sys, types
 requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 os.dup2(2, 1)
+# Idle OpenMP threads spin for milliseconds by default, on cores that the next to be timed needs.
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+os.environ.setdefault("KMP_BLOCKTIME", "1")
 sys.modules["kbuild"] = types.ModuleType("kbuild")
 sys.modules["kbuild"].__path__ = [sys.argv.pop()]
 from kbuild.bench.worker.server import serve

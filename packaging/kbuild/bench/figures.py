@@ -1,9 +1,11 @@
 """The figures derived from a case, and how each is worded wherever it is shown."""
 
+import statistics
+from collections import Counter
 from typing import Literal
 
 from kbuild.bench import stats
-from kbuild.bench.results import CaseResult, Measurement, Run, Status
+from kbuild.bench.results import CaseResult, Device, Measurement, Run, Status
 from kbuild.bench.stats import Estimate
 
 Outcome = Literal["win", "loss", "tie", "failed", "no peer", "not run"]
@@ -86,11 +88,16 @@ def percent(share: float | None) -> str:
     return "" if share is None else f"{share:.0%}"
 
 
+def multiple(ratio: float | None) -> str:
+    return "" if ratio is None else f"{_digits(ratio)}x"
+
+
+def interval(ratio: Estimate) -> str:
+    return f"{_digits(ratio.low)} to {_digits(ratio.high)}" if ratio.bounded else "no interval"
+
+
 def factor(ratio: Estimate | None) -> str:
-    if ratio is None:
-        return ""
-    interval = f"{_digits(ratio.low)} to {_digits(ratio.high)}" if ratio.bounded else "no interval"
-    return f"{_digits(ratio.value)}x ({interval})"
+    return f"{multiple(ratio.value)} ({interval(ratio)})" if ratio else ""
 
 
 def time_or_status(measurement: Measurement) -> str:
@@ -106,6 +113,61 @@ def notes(case: CaseResult, measurement: Measurement) -> list[str]:
         "host time": case.metric == "host",
         "waits on the host": measurement.host_bound,
         "throttled": case.throttled,
+        "busy machine": measurement.waited > 0.1,
         f"{count} sample{'s' * (count > 1)}": count < 6,
     }
     return [note for note, applies in flags.items() if applies]
+
+
+def why_not_timed(case: CaseResult) -> str:
+    """For a case with no time of ours, or one that failed, what went wrong first."""
+    troubled = [
+        each for each in case.backends if each.status == "wrong" or (each.role == "ours" and not each.samples)
+    ]
+    if case.status != "ok":
+        return STATUS_WORDS[case.status]
+    return ", ".join(f"{each.backend}: {STATUS_WORDS[each.status]}" for each in troubled)
+
+
+def mean_speedup(run: Run) -> float | None:
+    """The geometric mean over the cases that have a peer, losses included."""
+    ratios = [ratio.value for case in run.cases if not case.failures() and (ratio := speedup(case))]
+    return statistics.geometric_mean(ratios) if ratios else None
+
+
+def outcome_counts(run: Run) -> Counter[Outcome]:
+    return Counter(map(outcome, run.cases))
+
+
+def headline(run: Run) -> str:
+    counts = outcome_counts(run)
+    parts = [f"{counts['win']} won", f"{counts['tie']} tied", f"{counts['loss']} lost"]
+    others: dict[Outcome, str] = {"failed": "failed", "no peer": "without a peer", "not run": "not run"}
+    parts += [f"{counts[kind]} {words}" for kind, words in others.items() if counts[kind]]
+    mean = mean_speedup(run)
+    return ", ".join(parts) + (f"; {multiple(mean)} the best peer (geometric mean)" if mean else "")
+
+
+def describe(device: Device, versions: dict[str, str]) -> str:
+    facts = {
+        "copy": bandwidth(device.copy_bytes_per_s),
+        "empty kernel": duration(device.empty_kernel_us),
+        "driver": device.driver,
+        **{name: versions.get(name, "") for name in ("python", "torch", "cuda", "hip")},
+    }
+    return ", ".join(f"{name} {value}" for name, value in facts.items() if value)
+
+
+def backend_cells(run: Run, case: CaseResult, measurement: Measurement) -> dict[str, str]:
+    """All that is shown of one backend, by column."""
+    samples = measurement.samples
+    return {
+        "time": time_or_status(measurement),
+        "noise": f"±{stats.noise(samples):.1%}" if len(samples) > 2 else "",
+        "device": duration(measurement.device_us) if case.metric == "host" else "",
+        "host": duration(measurement.host_us),
+        "of copy": percent(copy_share(run, case, measurement)),
+        "rate": operation_rate(case, measurement),
+        "peak memory": memory(measurement.peak_bytes) if samples else "",
+        "notes": ", ".join(notes(case, measurement)),
+    }

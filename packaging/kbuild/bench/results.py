@@ -10,13 +10,14 @@ from kbuild.bench.authoring import Role
 FORMAT = 1
 
 Positive = Annotated[float, msgspec.Meta(ge=1e-9, le=1e30)]
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 
 Status = Literal["ok", "missing", "declined", "wrong", "error", "crashed", "timeout"]
 BROKEN: tuple[Status, ...] = ("wrong", "error", "crashed", "timeout")
 
 
-class Measurement(msgspec.Struct, kw_only=True, omit_defaults=True):
+class Measurement(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     """One backend on one case. Sample i of every backend comes from round i."""
 
     backend: str
@@ -28,13 +29,16 @@ class Measurement(msgspec.Struct, kw_only=True, omit_defaults=True):
     host_us: Amount | None = None
     peak_bytes: int | None = None
     host_bound: bool = False
+    # The share of the time spent waiting for a core: in the median sample, and in the fastest.
+    waited: Share = 0.0
+    best_waited: Share = 0.0
 
     @property
     def time(self) -> float:
         return statistics.median(self.samples)
 
 
-class CaseResult(msgspec.Struct, kw_only=True, omit_defaults=True):
+class CaseResult(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     name: str
     operator: str
     device: str
@@ -45,7 +49,9 @@ class CaseResult(msgspec.Struct, kw_only=True, omit_defaults=True):
     bytes: Amount | None = None
     ops: Amount | None = None
     metric: Literal["device", "host"] = "device"
+    # The median and the best time of a fixed piece of work, which was timed in every round.
     control_us: Amount | None = None
+    best_control_us: Amount | None = None
     throttled: bool = False
     backends: list[Measurement] = []
 

@@ -109,9 +109,10 @@ def _measure_pass(sides: Sequence[Side], stage: str, seconds: float) -> list[Cas
         results.append(result)
         contenders += checked
     if contenders:
-        control = _take_turns(contenders, seconds)
+        controls = _take_turns(contenders, seconds, paired=len(sides) > 1)
         for result in filter(None, results):
-            result.control_us = rounded(control * 1e6)
+            result.control_us = rounded(statistics.median(controls) * 1e6)
+            result.best_control_us = rounded(min(controls) * 1e6)
     return results
 
 
@@ -151,8 +152,11 @@ def _run_reference(side: Side) -> bool:
     return True
 
 
-def _take_turns(contenders: list[_Contender], seconds: float) -> float:
-    """Sample until the noise is low or the time is up. Returns the median time of the control work."""
+def _take_turns(contenders: list[_Contender], seconds: float, paired: bool) -> list[float]:
+    """Sample until the noise is low or the time is up. Returns the times of the control work.
+
+    Builds being compared use all their time, so that each pair of processes weighs the same when pooled.
+    """
     span = seconds / (MOST_ROUNDS * len(contenders))
     active = []
     for contender in contenders:
@@ -177,17 +181,17 @@ def _take_turns(contenders: list[_Contender], seconds: float) -> float:
             contender.spent += time.perf_counter() - start
         controls.append(_control(contenders[0]))
         active = [each for each in active if each.ok and (rounds < FEWEST_ROUNDS or each.spent < share)]
-        if not active or (rounds >= ENOUGH_ROUNDS and all(_is_steady(each) for each in active)):
+        if not active or (not paired and rounds >= ENOUGH_ROUNDS and all(map(_is_steady, active))):
             break
     for contender in contenders:
         if contender.ok:
             _summarise(contender)
-    return statistics.median(controls)
+    return controls
 
 
 def _control(contender: _Contender) -> float:
     try:
-        return float(contender.side.worker.ask("control"))
+        return max(1e-9, float(contender.side.worker.ask("control")))
     except Refusal as refusal:  # Damage that shows late: there is no telling which backend did it.
         contender.side.lost.update(dict.fromkeys(contender.side.description["backends"], refusal))
         contender.side.is_open = False
@@ -205,7 +209,11 @@ def _is_steady(contender: _Contender) -> bool:
 def _summarise(contender: _Contender) -> None:
     measurement = contender.measurement
     measurement.samples = _microseconds(contender, contender.side.description["metric"])
-    if contender.side.listed.device != "cpu":
+    if contender.side.listed.device == "cpu":
+        by_time = sorted(contender.readings, key=lambda reading: reading["device"])
+        shares = [round(reading.get("waited", 0.0) / reading["device"], 2) for reading in by_time]
+        measurement.waited, measurement.best_waited = shares[len(shares) // 2], shares[0]
+    else:
         measurement.device_us = rounded(statistics.median(_microseconds(contender, "device")))
         measurement.host_us = rounded(statistics.median(_microseconds(contender, "host")))
         waits = sum(reading.get("host_bound", False) for reading in contender.readings)

@@ -3,7 +3,7 @@
 import contextlib
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -25,8 +25,11 @@ class Options:
     devices: Sequence[str] = ()  # By default the GPU if there is one, or else the CPU.
     seconds: float = 1.0
     timeout: float = 120.0
+    only: Collection[tuple[str, str]] = ()  # Exact names, each with its device.
 
-    def selects(self, name: str) -> bool:
+    def selects(self, name: str, device: str) -> bool:
+        if self.only:
+            return (name, device) in self.only
         return not self.keywords or any(word.lower() in name.lower() for word in self.keywords)
 
 
@@ -86,12 +89,12 @@ class Session:
             for done, key in enumerate(keys, 1):
                 for run, result in self._measure(key):
                     run.cases.append(result)
+                    mark_throttled(run)
                     run.seconds = round(time.monotonic() - start, 1)
                     observe(run, result, done, len(keys))
             for subject, worker in zip(self._subjects, self._workers, strict=True):
                 with contextlib.suppress(Refusal):
                     subject.run.versions = worker.ask("imported_versions") | subject.run.versions
-                _mark_throttled(subject.run, subject.run.cases)
 
     def _greet(self, subject: Subject, worker: Worker) -> Sequence[str]:
         """Record the software and hardware, and return the devices to use."""
@@ -131,7 +134,7 @@ class Session:
                 )
                 continue
             for listed in declared:
-                if listed.device in devices and self._options.selects(listed.name):
+                if listed.device in devices and self._options.selects(listed.name, listed.device):
                     if twin := listing.get((listed.name, listed.device)):
                         both = f"{Path(twin.file).name} and {file.name}"
                         raise UsageError(f"{both} both declare {listed.name}; rename one with name=")
@@ -153,14 +156,12 @@ class Session:
                     with contextlib.suppress(Refusal):  # No room for the copy costs one column, not the run.
                         bandwidth = side.worker.ask("copy_bandwidth", device=result.device)
                         device.copy_bytes_per_s = rounded(bandwidth)
-                _mark_throttled(run, [result])
                 yield run, result
 
 
-def _mark_throttled(run: Run, cases: Sequence[CaseResult]) -> None:
+def mark_throttled(run: Run) -> None:
     for name, device in run.devices.items():
-        controls = [case.control_us for case in run.cases if case.device == name and case.control_us]
-        usual = device.rated_control_us or min(controls, default=0.0)
-        for case in cases:
-            if case.device == name and case.control_us and usual:
-                case.throttled = usual / case.control_us < THROTTLED_BELOW
+        controls = [(case, case.control_us) for case in run.cases if case.device == name and case.control_us]
+        best = min((case.best_control_us or control for case, control in controls), default=0.0)
+        for case, control in controls:
+            case.throttled = (device.rated_control_us or best) / control < THROTTLED_BELOW

@@ -1,6 +1,6 @@
 """Reading and writing `results.json`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -41,3 +41,10 @@ def load(path: Path) -> list[Run]:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except (msgspec.DecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not a results file of `kbuild bench`: {error}") from error
+
+
+def load_all(paths: Sequence[Path]) -> Iterator[Run]:
+    """The runs in the files given, and in every `*results*.json` below the folders, one file at a time."""
+    for path in paths:
+        for file in sorted(path.rglob("*results*.json")) or [path]:
+            yield from load(file)

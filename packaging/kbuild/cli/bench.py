@@ -84,7 +84,10 @@ def command(
     )
     run = subject.run
     if out:
+        from kbuild.bench import history, report
+
         store.save(out, [run])
+        report.write(out, history.gather([run]))
     for device in run.devices.values():
         copy = f", copy {figures.bandwidth(device.copy_bytes_per_s)}" if device.copy_bytes_per_s else ""
         empty_kernel = f", empty kernel {device.empty_kernel_us} µs" if device.empty_kernel_us else ""

@@ -15,8 +15,7 @@ from typing import Any, Callable, Iterator
 import torch
 
 from kbuild.bench.authoring import Call
-
-MIB = 1 << 20
+from kbuild.bench.worker.host import MIB, ThreadPlacement
 
 
 @dataclass
@@ -33,6 +32,7 @@ class Sample:
     device: float
     host: float
     host_bound: bool = False
+    waited: float = 0.0  # The part of the time that went to waiting for a core.
 
 
 @dataclass
@@ -55,7 +55,8 @@ class CpuClock:
     # Short enough that most batches escape being descheduled on a busy machine.
     BATCH_SECONDS = 200e-6
 
-    def __init__(self) -> None:
+    def __init__(self, placement: ThreadPlacement) -> None:
+        self._placement = placement
         self._control_data = torch.ones(16_000, dtype=torch.float32, device="cpu")  # Too small for threads.
 
     def synchronize(self) -> None:
@@ -64,12 +65,20 @@ class CpuClock:
     def sample(self, timed: Timed, span: float) -> Sample:
         """The best of the batches that fit `span`: other processes only ever add time."""
         calls = _fitting(self.BATCH_SECONDS, timed.seconds, 1000)
+        self._placement.go_home()
         deadline = perf_counter() + span
-        best = _per_call(timed.call, calls)
-        while perf_counter() + best * calls < deadline:
-            best = min(best, _per_call(timed.call, calls))
-        timed.seconds = best
-        return Sample(best, best)
+        # Asking the kernel takes time, and short batches have no need of it.
+        waits = self._placement.seconds_waited if timed.seconds > 2 * self.BATCH_SECONDS else float
+
+        def batch() -> tuple[float, float]:
+            before = waits()
+            return _per_call(timed.call, calls), (waits() - before) / calls
+
+        best = batch()
+        while perf_counter() + best[0] * calls < deadline:
+            best = min(best, batch())
+        timed.seconds, waited = best
+        return Sample(timed.seconds, timed.seconds, waited=min(waited, timed.seconds))
 
     def control(self) -> float:
         """The time of a fixed piece of work, which tells how fast the machine is just now."""
@@ -78,6 +87,7 @@ class CpuClock:
             for _ in range(8):
                 self._control_data.mul(1.5).sum()
 
+        self._placement.go_home()
         return min(_per_call(work, 1) for _ in range(5))
 
     @contextlib.contextmanager
@@ -100,6 +110,7 @@ class CpuClock:
         peak.bytes = max(0, resident("VmHWM") - before)
 
     def copy_bandwidth(self) -> float:
+        self._placement.go_home()
         source = torch.ones(256 * MIB, dtype=torch.uint8, device="cpu").view(torch.float32)
         destination = source.clone()
         return 2 * 256 * MIB / min(_per_call(lambda: destination.copy_(source), 1) for _ in range(5))

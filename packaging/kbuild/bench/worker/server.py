@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import faulthandler
 import gc
 import importlib.metadata
@@ -22,8 +21,8 @@ import torch
 
 from kbuild.bench import authoring
 from kbuild.bench.authoring import Backend, Benchmark, Case, Decline, Params
-from kbuild.bench.worker import checks, passes
-from kbuild.bench.worker.clocks import MIB, CpuClock, GpuClock, Timed
+from kbuild.bench.worker import checks, host, passes
+from kbuild.bench.worker.clocks import CpuClock, GpuClock, Timed
 
 _NO_REFERENCE: Any = object()
 
@@ -57,6 +56,7 @@ class Server:
     def __init__(self) -> None:
         self._files: dict[str, dict[tuple[str, str], tuple[Benchmark, Params]]] = {}
         self._clocks: dict[str, CpuClock | GpuClock] = {}
+        self._placement = host.ThreadPlacement()
         self._case = Case("cpu")
         self._pass = "forward"
         self._expected = _NO_REFERENCE
@@ -64,7 +64,7 @@ class Server:
 
     def _clock(self, device: str) -> CpuClock | GpuClock:
         if device not in self._clocks:
-            self._clocks[device] = CpuClock() if device == "cpu" else GpuClock()
+            self._clocks[device] = CpuClock(self._placement) if device == "cpu" else GpuClock()
         return self._clocks[device]
 
     def hello(self) -> dict[str, Any]:
@@ -231,21 +231,10 @@ def _device_is_usable() -> bool:
     return True
 
 
-def _settle_malloc() -> None:
-    """Have glibc reuse blocks under 32 MiB, as it mostly comes to in a long-running program.
-
-    Its thresholds otherwise move as blocks are freed, and a case's page faults depend on what ran before.
-    """
-    trim_threshold, mmap_threshold = -1, -3
-    libc = ctypes.CDLL(None)
-    libc.mallopt(mmap_threshold, 32 * MIB)
-    libc.mallopt(trim_threshold, 1024 * MIB)
-
-
 def serve(requests: IO[str], replies: IO[str]) -> None:
     faulthandler.enable()
     sys.dont_write_bytecode = True  # The project's tree stays as it is.
-    _settle_malloc()
+    host.settle_malloc()
     server = Server()
     for line in requests:
         request, arguments = json.loads(line)

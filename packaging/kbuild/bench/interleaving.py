@@ -1,0 +1,39 @@
+"""Times two builds in turns, and looks again in fresh processes wherever they seem to differ."""
+
+import dataclasses
+
+from kbuild.bench.comparison import compare
+from kbuild.bench.results import Run
+from kbuild.bench.session import Observer, Options, Session, Subject
+
+# Where memory happens to lie can make one process several percent slower than its twin for as long as it
+# lives. No number of samples averages that out; other processes do.
+FURTHER_LOOKS = 2
+
+
+def interleave(
+    old: Subject, new: Subject, options: Options, observe: Observer, threshold: float | None = None
+) -> None:
+    Session([old, new], options).run(observe)
+    for _ in range(FURTHER_LOOKS):
+        changes = compare([old.run], [new.run], threshold).changes
+        doubtful = {(each.case, each.device) for each in changes if each.ratio and each.verdict != "same"}
+        if not doubtful:
+            return
+        again = [dataclasses.replace(each, run=Run(), time_peers=False) for each in (old, new)]
+        Session(again, dataclasses.replace(options, only=doubtful)).run(observe)
+        _pool(old.run, new.run, again[0].run, again[1].run)
+
+
+def _pool(*runs: Run) -> None:
+    """Add the samples of the last two runs to the first two, keeping old and new in pairs."""
+    indexes = [
+        {(case.key, each.backend): each for case in run.cases for each in case.timed("ours")} for run in runs
+    ]
+    for key in set.intersection(*map(set, indexes)):
+        old, new, more_old, more_new = (index[key] for index in indexes)
+        pairs = [
+            *zip(old.samples, new.samples, strict=False),
+            *zip(more_old.samples, more_new.samples, strict=False),
+        ]
+        old.samples, new.samples = map(list, zip(*pairs, strict=True))
