@@ -46,6 +46,27 @@ def square(case, n, dtype):
     case.backward(x, bytes=3 * x.nbytes, together=True)
 
 
+@benchmark()
+def two_outputs(case):
+    x = torch.randn(8, 8, device=case.device)
+
+    def chained():
+        doubled = x * 2
+        return doubled, doubled * 3
+
+    case.peer("apart", lambda: (x * 2, x * 6))
+    case.ours("chained", chained)
+    case.backward(x, rtol=1e-5, atol=1e-5)
+
+
+@benchmark()
+def named_outputs(case):
+    x = torch.randn(8, 8, device=case.device)
+    case.peer("amax", lambda: x.amax(0))
+    case.ours("max", lambda: x.max(0), output=lambda result: result.values)
+    case.backward(x)
+
+
 @benchmark(cpu=[{}])
 def slow_peer(case):
     calls = []

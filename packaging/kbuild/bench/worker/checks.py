@@ -25,6 +25,8 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
         return {key: map_tensors(function, item) for key, item in value.items()}
     if isinstance(value, (tuple, list)):
         items = [map_tensors(function, item) for item in value]
+        if hasattr(value, "n_fields"):  # What torch's own functions return.
+            return type(value)(items)
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     return value
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kbuild.bench.authoring import Backend, Call, Case, Check, Decline
-from kbuild.bench.worker.checks import tensors_in
+from kbuild.bench.worker.checks import map_tensors, tensors_in
 
 
 def passes_of(case: Case) -> dict[str, dict[str, float | None]]:
@@ -71,13 +71,15 @@ def make_call(case: Case, backend: Backend, pass_name: str) -> Call:
     if not outputs:
         raise RuntimeError("no output requires grad; pass backward=False if this backend has no gradients")
     # Every backend gets the same upstream gradient, carried back through its conversion to its own layout.
-    converted = _differentiable(backend.output(result))
+    # Cut loose first, or an output that depends on another would add to that one's gradient.
+    loose = map_tensors(lambda out: out.detach().requires_grad_(out.requires_grad), result)
+    converted = _differentiable(backend.output(loose))
     generator = torch.Generator(case.device).manual_seed(1)
     upstream = [
         torch.randn(out.shape, generator=generator, device=case.device, dtype=torch.float32).to(out)
         for out in converted
     ]
-    carried = torch.autograd.grad(converted, outputs, upstream, allow_unused=True)
+    carried = torch.autograd.grad(converted, _differentiable(loose), upstream, allow_unused=True)
     used = [index for index, gradient in enumerate(carried) if gradient is not None]
     seeds = [carried[index].contiguous() for index in used]
 
