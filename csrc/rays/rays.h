@@ -42,9 +42,11 @@ void trace_backward_gpu(const Views& views, const RayGradients& in, const ViewGr
 // The gradients of a camera follow from twelve sums over its pixels: q_i * gv_j at 3 i + j, then gp.
 inline constexpr int kSums = 12;
 
-// fmin and fmax. On the CPU they are selects, because the library's would keep a loop from vectorising.
-template <class T>
-KP_INLINE T min_number(T a, T b) {
+// Below, T is float or double and V is T on a GPU, or a vector of T with a pixel in each lane on the CPU.
+
+// fmin and fmax.
+template <class V>
+KP_INLINE V min_number(V a, V b) {
 #if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
   return fmin(a, b);
 #else
@@ -52,16 +54,28 @@ KP_INLINE T min_number(T a, T b) {
 #endif
 }
 
-template <class T>
-KP_INLINE T max_number(T a, T b) {
+template <class V>
+KP_INLINE V max_number(V a, V b) {
   return -min_number(-a, -b);
 }
 
-template <class T>
+template <class V>
+KP_INLINE V inverse_sqrt(V value) {
+  if constexpr (std::is_floating_point_v<V>) {
+    return 1 / std::sqrt(value);
+  } else {
+    V root{};
+    for (unsigned lane = 0; lane < sizeof value / sizeof value[0]; ++lane)
+      root[lane] = std::sqrt(value[lane]);
+    return 1 / root;
+  }
+}
+
+template <class V>
 struct Ray {
-  T q[2], direction[3], inverse[3], inverse_length;
-  T enter[3], leave[3];  // each axis's slab
-  T tmin, tmax;
+  V q[2], direction[3], inverse[3], inverse_length;
+  V enter[3], leave[3];  // each axis's slab
+  V tmin, tmax;
 };
 
 template <class T>
@@ -80,45 +94,48 @@ struct Camera {
     }
   }
 
-  KP_INLINE Ray<T> trace(T x, T y) const {
-    Ray<T> ray;
+  template <class V>
+  KP_INLINE Ray<V> trace(V x, V y) const {
+    Ray<V> ray;
     ray.q[0] = (x - centre[0]) * inverse_focal[0];
     ray.q[1] = (y - centre[1]) * inverse_focal[1];
-    T v[3];
+    V v[3];
     for (int a = 0; a < 3; ++a) v[a] = rotation[0][a] * ray.q[0] + rotation[1][a] * ray.q[1] + rotation[2][a];
-    ray.inverse_length = 1 / std::sqrt(v[0] * v[0] + v[1] * v[1] + v[2] * v[2]);
+    ray.inverse_length = inverse_sqrt(v[0] * v[0] + v[1] * v[1] + v[2] * v[2]);
     for (int a = 0; a < 3; ++a) {
       ray.direction[a] = v[a] * ray.inverse_length;
       ray.inverse[a] = 1 / ray.direction[a];
-      const T low = (-1 - origin[a]) * ray.inverse[a], high = (1 - origin[a]) * ray.inverse[a];
+      const V low = (-1 - origin[a]) * ray.inverse[a], high = (1 - origin[a]) * ray.inverse[a];
       ray.enter[a] = min_number(low, high);
       ray.leave[a] = max_number(low, high);
     }
-    ray.tmin = max_number(T{0}, max_number(max_number(ray.enter[0], ray.enter[1]), ray.enter[2]));
+    const V entered = max_number(max_number(ray.enter[0], ray.enter[1]), ray.enter[2]);
+    ray.tmin = entered > 0 ? entered : V{};
     ray.tmax = min_number(min_number(ray.leave[0], ray.leave[1]), ray.leave[2]);
     return ray;
   }
 };
 
-// A pixel's inputs to the backward pass; backward() turns them into its share of the results.
-template <class T>
+// A pixel's inputs to the backward pass.
+template <class V>
 struct Pixel {
-  T x, y, gp[3], gd[3], gt[2];
+  V x, y, gp[3], gd[3], gt[2];
 
-  // Calls add(index of the sum, term), and leaves the gradient of the coordinates in x and y.
-  template <class Add>
-  KP_INLINE void backward(const Camera<T>& camera, Add add) {
-    const Ray<T> ray = camera.trace(x, y);
-    through_bound(ray, ray.enter, ray.tmin, gt[0], (ray.tmin > 0) & (ray.tmin < T(INFINITY)));
-    through_bound(ray, ray.leave, ray.tmax, gt[1], std::fabs(ray.tmax) < T(INFINITY));
-    const T along = ray.direction[0] * gd[0] + ray.direction[1] * gd[1] + ray.direction[2] * gd[2];
-    x = y = 0;
+  // Adds the pixel's terms to the sums, and leaves the gradient of its coordinates in x and y.
+  template <class T>
+  KP_INLINE void backward(const Camera<T>& camera, V (&sums)[kSums]) {
+    const Ray<V> ray = camera.trace(x, y);
+    const V none = V{} + T(NAN);
+    through_bound(ray, ray.enter, ray.tmin > 0 ? ray.tmin : none, gt[0], none);
+    through_bound(ray, ray.leave, ray.tmax, gt[1], none);
+    const V along = ray.direction[0] * gd[0] + ray.direction[1] * gd[1] + ray.direction[2] * gd[2];
+    x = y = V{};
     for (int a = 0; a < 3; ++a) {
-      const T gv = (gd[a] - ray.direction[a] * along) * ray.inverse_length;
-      add(a, ray.q[0] * gv);
-      add(3 + a, ray.q[1] * gv);
-      add(6 + a, gv);
-      add(9 + a, gp[a]);
+      const V gv = (gd[a] - ray.direction[a] * along) * ray.inverse_length;
+      sums[a] += ray.q[0] * gv;
+      sums[3 + a] += ray.q[1] * gv;
+      sums[6 + a] += gv;
+      sums[9 + a] += gp[a];
       x += camera.rotation[0][a] * gv;
       y += camera.rotation[1][a] * gv;
     }
@@ -127,14 +144,15 @@ struct Pixel {
   }
 
  private:
-  // The lowest axis whose slab gave t takes its gradient.
-  KP_INLINE void through_bound(const Ray<T>& ray, const T (&slabs)[3], T t, T gradient, bool open) {
+  // The lowest axis whose slab gave t takes its gradient. Once taken, t becomes NaN and so matches no other.
+  // The difference is never zero for an infinite t, which has no gradient.
+  KP_INLINE void through_bound(const Ray<V>& ray, const V (&slabs)[3], V t, V gradient, V none) {
     for (int a = 0; a < 3; ++a) {
-      const bool gave = open & (slabs[a] == t);
-      const T scaled = gradient * ray.inverse[a], moment = scaled * t;
-      gp[a] -= gave ? scaled : 0;
-      gd[a] -= gave ? moment : 0;
-      open = open & !gave;
+      const auto gave = slabs[a] - t == 0;
+      const V scaled = gradient * ray.inverse[a];
+      gp[a] -= gave ? scaled : V{};
+      gd[a] -= gave ? scaled * t : V{};
+      t = gave ? none : t;
     }
   }
 };

@@ -132,9 +132,9 @@ __global__ __launch_bounds__(kThreads, sizeof(T) == 4 ? 3 : 1) void trace_backwa
       }
 #pragma unroll
       for (int p = 0; p < kBackwardPixels; ++p) {
-        const bool inside = i + p * kThreads < count;
-        pixels[p].backward(camera, [&](int s, T term) { sums[s] += p == 0 || inside ? term : 0; });
-        if (grad_coords && inside) grad_coords[first + i + p * kThreads] = {pixels[p].x, pixels[p].y};
+        if (i + p * kThreads >= count) break;
+        pixels[p].backward(camera, sums);
+        if (grad_coords) grad_coords[first + i + p * kThreads] = {pixels[p].x, pixels[p].y};
       }
     }
     const double total = block_total(sums);

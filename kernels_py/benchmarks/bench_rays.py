@@ -19,7 +19,7 @@ def shapes(*sizes):
     cuda=shapes((16, 1024, 667), (4, 2048, 2048)) + shapes((301, 127, 95))[:1],
 )
 def compute_raydirs(case, N, H, W, coords):
-    # Every ray leaves through the cube's far face: at an edge, rounding would choose the face and the gradient.
+    # No ray comes near an edge of the cube, where rounding would choose the face, and so the gradient.
     with torch.device(case.device):
         viewpos = torch.tensor([0.0, 0.0, -4.0]) + 0.1 * torch.rand(N, 3)
         viewrot = torch.eye(3) + 0.02 * torch.rand(N, 3, 3)

@@ -11,8 +11,8 @@ import kernels_py as kp
 MODES = [None, "combine_first", "ignore_first", "combine_last", "ignore_last"]
 UNSOLVABLE = object()
 
-# Shape, expressions over the dims n, m and the unnamed u, mode, values before, and then the values after or the
-# end of the message.
+# Shape, expressions over the dims n, m and the unnamed u, mode, values before, and then the values after or
+# the end of the message.
 SHAPES = [
     ((5, 3), "n, 3", None, {}, {"n": 5}),
     ((6,), "n + 1,", None, {"n": 5}, {"n": 5}),

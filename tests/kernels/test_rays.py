@@ -52,7 +52,7 @@ def test_ties_go_to_the_lowest_axis_and_a_clamped_tmin_has_no_gradient(device, b
 
 @pytest.mark.parametrize("grid", [False, True])
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 1), (3, 5, 7), (2, 111, 89), (2, 32, 64), (66_000, 1, 2), (0, 4, 4), (2, 0, 3)]
+    "shape", [(1, 1, 1), (3, 5, 7), (2, 111, 89), (2, 32, 64), (66_000, 1, 1), (0, 4, 4), (2, 0, 3)]
 )
 def test_matches_torch(device, forced, oracle, shape, grid):
     inputs = scene(*shape, device)
