@@ -10,6 +10,7 @@ from kernels_py.backends import (
     set_reduction_accelerators,
     set_routine_accelerators,
 )
+from kernels_py.blending import BlendParams, sigmoid_alpha_blend
 from kernels_py.checks import (
     ArgumentError,
     Dim,
@@ -21,6 +22,7 @@ from kernels_py.checks import (
     check_same_dtype,
     check_shape,
 )
+from kernels_py.compositing import alpha_composite, norm_weighted_sum, weighted_sum
 from kernels_py.library import ACCELERATOR
 from kernels_py.packing import packed_to_padded, padded_to_packed
 from kernels_py.rays import compute_raydirs
@@ -28,10 +30,12 @@ from kernels_py.rays import compute_raydirs
 __all__ = [
     "ACCELERATOR",
     "ArgumentError",
+    "BlendParams",
     "Dim",
     "DimExpressionError",
     "Dispatch",
     "accelerators",
+    "alpha_composite",
     "built_backends",
     "check_contiguous",
     "check_cuda",
@@ -43,8 +47,11 @@ __all__ = [
     "get_reduction_accelerators",
     "get_routine_accelerators",
     "last_dispatch",
+    "norm_weighted_sum",
     "packed_to_padded",
     "padded_to_packed",
     "set_reduction_accelerators",
     "set_routine_accelerators",
+    "sigmoid_alpha_blend",
+    "weighted_sum",
 ]

@@ -103,11 +103,8 @@ def _reference(
 
     tmin = differentiable(tmin, enter, tmin.isfinite() & (tmin > 0))
     tmax = differentiable(tmax, leave, tmax.isfinite())
-    return (
-        origin.clone(memory_format=torch.contiguous_format),
-        direction.contiguous(),
-        torch.cat([tmin, tmax], dim=-1),
-    )
+    raypos, raydir = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (origin, direction))
+    return raypos, raydir, torch.cat([tmin, tmax], dim=-1)
 
 
 # ---- The native backend
