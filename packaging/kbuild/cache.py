@@ -58,6 +58,10 @@ def is_complete(folder: Path) -> bool:
     return (folder / _COMPLETE).exists()
 
 
+def mark_used(folder: Path) -> None:
+    os.utime(folder / _COMPLETE)
+
+
 def entry(section: str, name: str, fill: Callable[[Path], None]) -> Path:
     """A folder that `fill` makes once. One left unfinished, by a kill or a full disk, is made again.
 
@@ -75,7 +79,7 @@ def entry(section: str, name: str, fill: Callable[[Path], None]) -> Path:
                     empty(folder)
                     raise
                 (folder / _COMPLETE).touch()
-    os.utime(folder / _COMPLETE)
+    mark_used(folder)
     return folder
 
 

@@ -33,28 +33,27 @@ class TimeLimitError(CommandError):
 
 
 @cache
-def _reaper() -> int:
-    """The writing end of the pipe to a process that cleans up if this one is killed."""
-    reading, writing = os.pipe()
+def _reaper() -> "subprocess.Popen[bytes]":
+    """A process that cleans up if this one is killed."""
     command = [sys.executable, "-I", "-S", str(scripts.FOLDER / "reaper.py")]
-    silenced = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
-    actions = [(os.POSIX_SPAWN_DUP2, reading, 0), *silenced]
-    os.posix_spawn(command[0], command, os.environ, file_actions=actions, setsid=True)
-    os.close(reading)
-    return writing
+    silent = subprocess.DEVNULL
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=silent, stderr=silent, bufsize=0, start_new_session=True
+    )
 
 
 @contextmanager
 def spawn(command: Command, **options: Any) -> Iterator["subprocess.Popen[str]"]:
     """Start a process, with `Popen`'s options; it and all its descendants end with the block."""
-    reaper = _reaper()
+    reaper = _reaper().stdin
+    assert reaper is not None
     options = {"stdin": subprocess.DEVNULL, "encoding": "utf-8", "errors": "replace", **options}
     try:
         child = subprocess.Popen(command, start_new_session=True, **options)
     except (FileNotFoundError, PermissionError) as error:
         raise MachineError(f"Cannot run {command[0]}: {error.strerror}. Install it, or fix PATH.") from error
     try:
-        os.write(reaper, b"+%d\n" % child.pid)
+        reaper.write(b"+%d\n" % child.pid)
         # Linux shares the cores between sessions first, so a new one would escape `nice kbuild`.
         with suppress(OSError):
             Path(f"/proc/{child.pid}/autogroup").write_text(str(os.nice(0)))
@@ -62,7 +61,7 @@ def spawn(command: Command, **options: Any) -> Iterator["subprocess.Popen[str]"]
     finally:
         kill_session(child.pid)
         child.wait()
-        os.write(reaper, b"-%d\n" % child.pid)
+        reaper.write(b"-%d\n" % child.pid)
 
 
 def run(

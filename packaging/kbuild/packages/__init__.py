@@ -1,0 +1,1 @@
+"""Python packages: where they come from, and the environments that hold them."""

@@ -1,0 +1,68 @@
+"""What an environment has, and what it lacks, worked out without running an installer."""
+
+import importlib.metadata
+from collections.abc import Iterable
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from kbuild.environment import Environment
+from kbuild.errors import UsageError
+from kbuild.target import minor
+
+
+def parse(text: str) -> Requirement:
+    try:
+        return Requirement(text)
+    except InvalidRequirement as error:
+        raise UsageError(f"{text!r} is not a requirement such as name==1.0: {error}") from error
+
+
+def name_of(text: str) -> str:
+    return canonicalize_name(parse(text).name)
+
+
+def applying(requirements: Iterable[str], environment: Environment, extra: str = "") -> list[str]:
+    """Those whose markers hold in `environment`, with the markers removed."""
+    markers = {
+        "python_version": minor(environment.version),
+        "python_full_version": environment.full_version,
+        "extra": extra,
+    }
+    kept = []
+    for requirement in map(parse, requirements):
+        if not requirement.marker or requirement.marker.evaluate(markers):
+            requirement.marker = None
+            kept.append(str(requirement))
+    return kept
+
+
+def distributions(environment: Environment) -> dict[str, importlib.metadata.Distribution]:
+    found: dict[str, importlib.metadata.Distribution] = {}
+    for distribution in importlib.metadata.distributions(path=environment.paths):
+        found.setdefault(canonicalize_name(distribution.name or ""), distribution)
+    found.pop("", None)
+    return found
+
+
+def pins(environment: Environment) -> list[str]:
+    return sorted(f"{name}=={found.version}" for name, found in distributions(environment).items())
+
+
+def unsatisfied(requirements: Iterable[str], environment: Environment) -> list[str]:
+    """The requirements, direct or not, that `environment` does not meet. torch always counts as met."""
+    installed = distributions(environment)
+    pending, seen, missing = applying(requirements, environment), set(), []
+    while pending:
+        text = pending.pop(0)
+        requirement, name = parse(text), name_of(text)
+        if text in seen or name == "torch":
+            continue
+        seen.add(text)
+        present = installed.get(name)
+        if not present or not requirement.specifier.contains(present.version, prereleases=True):
+            missing.append(text)
+            continue
+        for extra in ("", *requirement.extras):
+            pending += applying(present.requires or [], environment, extra)
+    return missing
