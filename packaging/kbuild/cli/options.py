@@ -65,9 +65,10 @@ build_options = _group(
     click.option("--pins", metavar="FOLDER", help="Use the exact versions in this folder's manifest."),
 )
 
+tests_option = click.option("--tests", metavar="SOURCE", help="A folder or a git URL (URL@REF) of tests.")
 test_options = _group(
-    click.option("--tests", metavar="SOURCE", help="A folder or a git URL (URL@REF) that holds the tests."),
-    click.option("--require-gpu", is_flag=True, default=None, help="Fail a GPU target that finds no GPU."),
+    tests_option,
+    click.option("--require-gpu", is_flag=True, default=None, help="Fail a GPU target that used no GPU."),
 )
 
 
