@@ -1,0 +1,1 @@
+"""The conda format: recipes, conda-build and rattler-build, and local channels."""
