@@ -16,7 +16,7 @@ _VERSION = r"\d{1,2}\.\d{1,2}(?:\.\d{1,2})?"
 _MENTIONS = [
     re.compile(pattern)
     for pattern in (
-        rf"(?:torch\.__version__ *=|PyTorch [vV]ersion:|[ /'\"](?:py)?torch(?:==|-| )) *(?P<torch>[12]\.\d\d?\.\d)"
+        r"(?:torch\.__version__ *=|PyTorch [vV]ersion:|[ /'\"](?:py)?torch(?:==|-| )) *(?P<torch>[12]\.\d\d?\.\d)"
         r"(?:\+cu(?P<cuda_major>\d\d)(?P<cuda_minor>\d))?",
         r"(?:[/ ]python|Python )(?P<python>3\.\d\d?)\b",
         rf"used to (?:compile\s+PyTorch \(|build PyTorch: )(?P<cuda>{_VERSION})",
