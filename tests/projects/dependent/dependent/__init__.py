@@ -1,0 +1,3 @@
+from plain import device_name
+
+__all__ = ["device_name"]

@@ -1,0 +1,1 @@
+__version__ = "3.0+vendor.cu117"
