@@ -12,7 +12,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,14 +29,14 @@ _SYMBOL = struct.Struct("<IBxH16x")  # name, binding and type, section
 _VERNEED = struct.Struct("<2xHIII")  # count, file, first entry, next
 _VERNAUX = struct.Struct("<4xH2xII")  # flags, name, next
 _VERDEF = struct.Struct("<12xII")  # first entry, next
-_WORD = struct.Struct("<I")
+_HALF, _WORD = struct.Struct("<H"), struct.Struct("<I")
 _GNU_HASH = struct.Struct("<III4x")  # buckets, first hashed symbol, Bloom words
 
 _PT_LOAD, _PT_DYNAMIC = 1, 2
 _SHT_NOBITS, _SHT_DYNSYM = 8, 11
 _DT_NEEDED, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ = 1, 4, 5, 6, 10
 _DT_SONAME, _DT_RPATH, _DT_RUNPATH = 14, 15, 29
-_DT_GNU_HASH, _DT_VERDEF, _DT_VERNEED = 0x6FFFFEF5, 0x6FFFFFFC, 0x6FFFFFFE
+_DT_GNU_HASH, _DT_VERSYM, _DT_VERDEF, _DT_VERNEED = 0x6FFFFEF5, 0x6FFFFFF0, 0x6FFFFFFC, 0x6FFFFFFE
 _STB_LOCAL, _STB_WEAK = 0, 2
 _VER_FLG_WEAK = 2
 _MACHINES = {3: "i686", 21: "ppc64le", 22: "s390x", 62: "x86_64", 183: "aarch64", 190: "cuda", 224: "amdgpu"}
@@ -57,6 +57,7 @@ class Symbols(NamedTuple):
     defined: frozenset[str]
     undefined: frozenset[str]
     weak: frozenset[str]
+    versioned: frozenset[str]
 
 
 def is_elf(path: Path) -> bool:
@@ -67,12 +68,20 @@ def is_elf(path: Path) -> bool:
 
 
 @contextmanager
-def open_elf(path: Path) -> Iterator[Elf]:
+def open_elf(path: Path, name: str = "") -> Iterator[Elf]:
     with path.open("rb") as file:
         if os.fstat(file.fileno()).st_size == 0:
             raise DamagedBinaryError(f"{path.name} is damaged: it is empty")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            yield Elf(data, path.name)
+            yield Elf(data, name or path.name)
+
+
+@lru_cache(maxsize=1 << 12)
+def _gnu_hash_of(name: str) -> int:
+    code = 5381
+    for byte in name.encode():
+        code = (code * 33 + byte) & 0xFFFFFFFF
+    return code
 
 
 class Elf:
@@ -167,7 +176,7 @@ class Elf:
     def _named(self, tag: int) -> tuple[str, ...]:
         return tuple(map(self._string, self._dynamic.get(tag, ())))
 
-    @property
+    @cached_property
     def needed(self) -> tuple[str, ...]:
         return self._named(_DT_NEEDED)
 
@@ -185,6 +194,37 @@ class Elf:
         lists = self._named(_DT_RUNPATH if self.has_runpath else _DT_RPATH)
         return tuple(entry for text in lists if text for entry in text.split(":"))
 
+    @cached_property
+    def _gnu_hash(self) -> tuple[int, int, int]:
+        """The number of buckets, the first hashed symbol, and where the buckets begin."""
+        table = self._offset(_DT_GNU_HASH)
+        buckets, first, bloom = self.unpack(_GNU_HASH, table)
+        return buckets, first, table + _GNU_HASH.size + 8 * bloom
+
+    def _hash_chain(self, index: int) -> Iterator[tuple[int, int]]:
+        """The symbols of one bucket, from `index` on, with their hashes less the lowest bit."""
+        buckets, first, buckets_at = self._gnu_hash
+        while index >= max(first, 1):
+            (code,) = self.unpack(_WORD, buckets_at + 4 * (buckets + index - first))
+            yield index, code >> 1
+            if code & 1:
+                return
+            index += 1
+
+    def defines(self, name: str) -> bool:
+        """Looks one symbol up as the loader does, which spares reading all of a large library's."""
+        if _DT_GNU_HASH not in self._dynamic or not self._gnu_hash[0]:
+            return name in self.symbols.defined
+        buckets, _, buckets_at = self._gnu_hash
+        wanted = _gnu_hash_of(name)
+        for index, code in self._hash_chain(self.unpack(_WORD, buckets_at + 4 * (wanted % buckets))[0]):
+            if code == wanted >> 1:
+                name_at, _, section = self.unpack(_SYMBOL, self._offset(_DT_SYMTAB) + index * _SYMBOL.size)
+                start, spelled = self._strings.start + name_at, name.encode() + b"\0"
+                if section and self.data[start : start + len(spelled)] == spelled:
+                    return True
+        return False
+
     def _symbol_count(self) -> int:
         for _, kind, _, size in self._sections:
             if kind == _SHT_DYNSYM:
@@ -192,27 +232,24 @@ class Elf:
         # Section headers are optional. Without them, only the hash table knows how many symbols there are.
         if _DT_HASH in self._dynamic:
             return int(self.unpack(_WORD, self._offset(_DT_HASH) + 4)[0])
-        table = self._offset(_DT_GNU_HASH)
-        buckets, first, bloom = self.unpack(_GNU_HASH, table)
-        buckets_at = table + _GNU_HASH.size + 8 * bloom
+        buckets, first, buckets_at = self._gnu_hash
         last = max((start for (start,) in self._table(_WORD, buckets_at, buckets)), default=0)
-        if last < first:
-            return int(first)
-        while not self.unpack(_WORD, buckets_at + 4 * (buckets + last - first))[0] & 1:
-            last += 1
-        return int(last + 1)
+        return max((index + 1 for index, _ in self._hash_chain(last)), default=first)
 
     @cached_property
     def symbols(self) -> Symbols:
-        defined: list[int] = []
-        undefined: list[int] = []
-        weak: list[int] = []
+        defined, undefined, weak, versioned = groups = tuple(list[int]() for _ in Symbols._fields)
         if _DT_SYMTAB in self._dynamic:
-            for name, info, section in self._table(_SYMBOL, self._offset(_DT_SYMTAB), self._symbol_count()):
+            table = self._table(_SYMBOL, self._offset(_DT_SYMTAB), self._symbol_count())
+            versions_at = self._offset(_DT_VERSYM) if _DT_VERSYM in self._dynamic else None
+            for index, (name, info, section) in enumerate(table):
                 binding = info >> 4
                 if name and binding != _STB_LOCAL:
                     (defined if section else weak if binding == _STB_WEAK else undefined).append(name)
-        return Symbols(*(frozenset(map(self._string, names)) for names in (defined, undefined, weak)))
+                    # Versions 0 and 1 mean none.
+                    if not section and versions_at and self.unpack(_HALF, versions_at + 2 * index)[0] > 1:
+                        versioned.append(name)
+        return Symbols(*(frozenset(map(self._string, names)) for names in groups))
 
     def _chain(self, layout: struct.Struct, offset: int) -> Iterator[tuple[int, tuple[Any, ...]]]:
         """Follows records whose last field is the distance to the next."""

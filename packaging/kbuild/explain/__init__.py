@@ -15,8 +15,8 @@ __all__ = ["explain_log", "explain_stream"]
 def explain_log(path: Path, facts: Mapping[str, str] = {}) -> list[Finding]:
     """The causes of failure in a log, the first real one first. A log of success has no error.
 
-    `facts` make the fixes concrete, and outrank what the log says. The useful ones are `project`, `python`
-    (3.12), `python_path`, `torch` (2.11.0), `cuda` (torch's: 13.0), `nvcc`, `gpu_arch` (9.0), `gfx` and `jobs`.
+    `facts` make the fixes concrete. The useful ones are `project`, `python` (3.12), `python_path`,
+    `torch` (2.11.0), `cuda` (torch's: 13.0), `nvcc`, `gpu_arch` (9.0), `gfx` and `jobs`.
     """
     with path.open("rb") as stream:
         return explain_stream(stream, facts)

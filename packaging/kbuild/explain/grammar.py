@@ -16,7 +16,8 @@ DIAGNOSTIC = (
 )
 # Exceptions, and the errors of linkers, shells and build systems.
 FAILURE = (
-    r"[A-Za-z](?:Error|Exception)(?:: |:$|$)|^Exception: |^KeyboardInterrupt|^error(?:\[\w+\])?: |^CMake Error"
+    r"[A-Za-z](?:Error|Exception)(?:: |:$|$)|^Exception: "
+    r"|^KeyboardInterrupt|^error(?:\[\w+\])?: |^CMake Error"
     r"|undefined reference to|multiple definition of|ld(?:\.\w+)?: (?:error: |cannot |unrecognized )"
     r"|undefined symbol|cannot open shared object|: (?:command )?not found$|: Permission denied$"
     r"|Segmentation fault|Illegal instruction|^Aborted|terminate called|ninja: error:|No rule to make target"
@@ -27,7 +28,8 @@ COMPLAINT = rf"^(?:{_ERROR}|FATAL|fatal|Fatal Python error){_COLON}|: (?:fatal )
 # Says that a command failed, but not why.
 SUMMARY = (
     r"ninja: build stopped|Error compiling objects for extension|Error building extension|^FAILED: "
-    r"|returned non-zero exit status|ld returned \d+ exit status|linker command failed|make(?:\[\d+\])?: \*\*\*"
+    r"|returned non-zero exit status|ld returned \d+ exit status"
+    r"|linker command failed|make(?:\[\d+\])?: \*\*\*"
     r"|command .* failed with exit (?:code|status)|Configuring incomplete, errors occurred|CMake \w+ failed"
     r"|ChildFailedError|exited with status \d"
 )
@@ -46,7 +48,8 @@ START = (
 )
 # A command succeeded, so the errors that it printed were tolerated.
 SUCCESS = (
-    r"Successfully (?:built|installed) |Finished processing dependencies|^Installed \d+ packages? in|^Built \S+"
+    r"Successfully (?:built|installed) |Finished processing dependencies"
+    r"|^Installed \d+ packages? in|^Built \S+"
     r"|^adding .*dist-info/RECORD|Build files have been written to|^TEST END: |^=+ \d+ passed.*=$"
 )
 # So did everything before it.
@@ -54,9 +57,11 @@ TRIUMPH = r"Successfully tagged |^naming to \S+ .*done|^writing image sha256|Job
 
 # Alarming, and printed by builds that succeed.
 HARMLESS = (
-    r"not a git repository|fatal: No names found|fatal: [nN]o tag|pip.s dependency resolver does not currently"
+    r"not a git repository|fatal: No names found|fatal: [nN]o tag"
+    r"|pip.s dependency resolver does not currently"
     r"|Error checking compiler version|No CUDA runtime is found|Failed to initialize NumPy: No module"
-    r"|Ignored the following|Precompiled wheel not found|Error \d+ \(ignored\)|(?:listing git files|lsb_release)"
+    r"|Ignored the following|Precompiled wheel not found"
+    r"|Error \d+ \(ignored\)|(?:listing git files|lsb_release)"
     r"|Unable to register cu\w+ factory|^-- |XFAIL|PASSED|SKIPPED|^Exception ignored"
 )
 # Source text and commands, which tools quote and which hold the wording of errors that did not happen.
@@ -69,7 +74,9 @@ WARNING = r"[wW]arning|WARN|\bnote:|remark|警告|Warnung|avertissement|пред
 ERROR_WORD = rf"{_ERROR}(?: [A-Z]+\d+)?{_COLON}|ERROR|fatal"
 # Begins something new, rather than continuing a wrapped message.
 NEW_MESSAGE = (
-    rf"{DIAGNOSTIC}|^[\w.]+(?:Error|Exception):|^(?:error|ERROR|WARNING|warning|note|hint)\b|\d\)?: (?:warning|note)"
+    rf"{DIAGNOSTIC}|^[\w.]+(?:Error|Exception):"
+    r"|^(?:error|ERROR|WARNING|warning|note|hint)\b|\d\)?: (?:warning|note)"
     r"|^\d* *\||^\[ *\d+[/%]|^\[end of|^File \"|^Traceback|^FAILED|^ninja:|^In file|^compilation term|^\$ "
-    r"|^During handling|^The above exception|^\d+ errors? |^Successfully|^Call Stack|^Killed$|^#\s*(?:include|error)"
+    r"|^During handling|^The above exception|^\d+ errors? |^Successfully"
+    r"|^Call Stack|^Killed$|^#\s*(?:include|error)"
 )

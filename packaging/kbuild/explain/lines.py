@@ -17,7 +17,7 @@ _PREFIX = re.compile(
     | (?P<tag>\[(?!\ *\d+(?:/\d+|%)\]|Errno|WinError|end\ of)[^\]]{{1,80}}\]):?(?:\ +\||(?=\ |$))
     | (?P<worker>\([^()]{{0,60}}pid=\d+[^()]{{0,40}}\))
     | (?P<service>[A-Za-z][\w.-]{{0,60}})\ +\|(?=\ |$)
-    | (?P<rank>\d{{1,4}}):\ 
+    | (?P<rank>\d{{1,4}}):[ ]
     | (?:remote:|DEBUG|E)(?=\ )
     )""",
     re.VERBOSE,
