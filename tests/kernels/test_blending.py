@@ -74,7 +74,8 @@ def test_matches_torch(device, forced, oracle, shape, dtype):
 
 
 def test_finite_differences(device, backend):
-    assert torch.autograd.gradcheck(blend, scene((1, 2, 2, 3), device))
+    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
+        assert check(blend, scene((1, 2, 2, 3), device), fast_mode=True)
 
 
 def test_views(device, backend):

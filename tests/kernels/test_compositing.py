@@ -120,7 +120,8 @@ def test_one_gradient_with_the_layout_of_a_rasteriser(device, backend, oracle, n
 
 @each_compositor
 def test_finite_differences(device, backend, name):
-    assert torch.autograd.gradcheck(getattr(kp, name), scene(1, 3, 2, 2, 2, 4, device), nondet_tol=1e-12)
+    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
+        assert check(getattr(kp, name), scene(1, 3, 2, 2, 2, 4, device), nondet_tol=1e-12, fast_mode=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16])

@@ -86,8 +86,17 @@ def test_float32_is_accurate(device, backend, oracle, shape):
 
 
 def test_finite_differences(device, backend):
-    assert torch.autograd.gradcheck(
-        lambda *tensors: kp.compute_raydirs(*tensors, 2.0), scene(2, 2, 2, device)
+    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
+        assert check(
+            lambda *tensors: kp.compute_raydirs(*tensors, 2.0), scene(2, 2, 2, device), fast_mode=True
+        )
+
+
+def test_a_recorded_backward_counts_a_repeated_argument_once(device):
+    viewpos, viewrot, focal = scene(2, 2, 2, device)[:3]
+    total = kp.compute_raydirs(viewpos, viewrot, focal, focal, (2, 2), 2.0)[1].sum()
+    torch.testing.assert_close(
+        *(torch.autograd.grad(total, focal, create_graph=flag) for flag in (True, False))
     )
 
 

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from kernels_py.backends import Backend, Operator
 from kernels_py.checks import FLOATS, ArgumentError, Dim, check_dtype, check_same_device, check_shape
-from kernels_py.library import NativeOp
+from kernels_py.library import NativeOp, differentiable_gradients
 
 
 class BlendParams(NamedTuple):
@@ -95,10 +94,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.sigma = inputs[3]
 
 
-@once_differentiable
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None, None]:
-    dists = _native_backward(grad, *ctx.saved_tensors, ctx.sigma) if ctx.needs_input_grad[2] else None
-    return grad.narrow(3, 0, 3), None, dists, None
+    rgb, dists = grad.narrow(3, 0, 3), None
+    if ctx.needs_input_grad[2] and torch.is_grad_enabled():
+        args = (rgb, *ctx.saved_tensors, ctx.sigma)  # Any colours will do: alpha does not depend on them.
+        dists = differentiable_gradients(_reference, args, (False, False, True, False), [grad])[2]
+    elif ctx.needs_input_grad[2]:
+        dists = _native_backward(grad, *ctx.saved_tensors, ctx.sigma)
+    return rgb, None, dists, None
 
 
 _native = NativeOp("sigmoid_alpha_blend", fake=_fake, setup_context=_save, backward=_backward)

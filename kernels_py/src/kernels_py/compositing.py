@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from kernels_py.backends import Backend, Operator
 from kernels_py.checks import (
@@ -18,7 +17,7 @@ from kernels_py.checks import (
     check_shape,
     check_values,
 )
-from kernels_py.library import NativeOp
+from kernels_py.library import NativeOp, differentiable_gradients
 
 _WEIGHTINGS = ("weighted_sum", "norm_weighted_sum", "alpha_composite")  # in the order of the native enum
 _HALVES = (torch.float16, torch.bfloat16)
@@ -118,9 +117,10 @@ def _ordered_feature_gradient(
 def _operator(name: str) -> Operator:
     weighting = _WEIGHTINGS.index(name)
 
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, (_, for_alphas, for_features) = ctx.saved_tensors, ctx.needs_input_grad
+        if torch.is_grad_enabled():
+            return differentiable_gradients(partial(_reference, name), inputs, ctx.needs_input_grad, [grad])
         in_order = for_features and grad.is_cuda and torch.are_deterministic_algorithms_enabled()
         alphas, features = _native_backward(
             *inputs, grad, weighting, for_alphas, for_features and not in_order

@@ -1,11 +1,12 @@
 """Loads the native library and gives its operators their fake kernels and gradients."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.compiler import is_compiling
 
 from kernels_py.checks import ArgumentError
@@ -89,3 +90,27 @@ class NativeOp:
         function: Any = type(self.name.title().replace("_", ""), (torch.autograd.Function,), methods)
         # Function.apply only adds support for torch.func transforms, under which native backends decline.
         return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return,misc]
+
+
+def differentiable_gradients(
+    reference: Callable[..., Any], args: Sequence[Any], wanted: Sequence[bool], grads: Sequence[Tensor | None]
+) -> tuple[Tensor | None, ...]:
+    """The gradients of `args` by way of the torch backend, for a backward pass that runs with grad enabled.
+
+    That is one under `create_graph=True`, whose results must be differentiable, which a kernel's are not.
+    """
+    # Views are nodes of their own, so an argument that is passed twice, or made from another, counts once.
+    args = [arg.view_as(arg) if want else arg for arg, want in zip(args, wanted, strict=True)]
+    result = reference(*args)
+    outputs = result if isinstance(result, tuple) else (result,)
+    used = [
+        (out, grad)
+        for out, grad in zip(outputs, grads, strict=True)
+        if grad is not None and out.requires_grad
+    ]
+    if not used:
+        return (None,) * len(args)
+    roots, seeds = zip(*used, strict=True)
+    leaves = [arg for arg, want in zip(args, wanted, strict=True) if want]
+    found = iter(torch.autograd.grad(roots, leaves, seeds, create_graph=True, allow_unused=True))
+    return tuple(next(found) if want else None for want in wanted)

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from kernels_py.backends import Backend, Operator
 from kernels_py.checks import (
@@ -15,7 +14,7 @@ from kernels_py.checks import (
     check_same_dtype,
     check_shape,
 )
-from kernels_py.library import NativeOp
+from kernels_py.library import NativeOp, differentiable_gradients
 
 Rays = tuple[Tensor, Tensor, Tensor]
 
@@ -131,8 +130,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Rays) -> None:
     ctx.set_materialize_grads(False)
 
 
-@once_differentiable
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    if torch.is_grad_enabled():
+        return differentiable_gradients(
+            _reference, (*ctx.saved_tensors, *ctx.scalars), ctx.needs_input_grad, grads
+        )
     for_coords = ctx.needs_input_grad[4]
     *cameras, coords = _native_backward(*ctx.saved_tensors, *ctx.scalars, *grads, for_coords)
     return (*cameras, coords if for_coords else None, None, None, None)
