@@ -23,9 +23,12 @@ from kernels_py.checks import (
     check_shape,
 )
 from kernels_py.compositing import alpha_composite, norm_weighted_sum, weighted_sum
+from kernels_py.gather import knn_gather
 from kernels_py.library import ACCELERATOR
+from kernels_py.neighbours import Neighbours, ball_query, knn_points
 from kernels_py.packing import packed_to_padded, padded_to_packed
 from kernels_py.rays import compute_raydirs
+from kernels_py.sampling import sample_farthest_points
 
 __all__ = [
     "ACCELERATOR",
@@ -34,8 +37,10 @@ __all__ = [
     "Dim",
     "DimExpressionError",
     "Dispatch",
+    "Neighbours",
     "accelerators",
     "alpha_composite",
+    "ball_query",
     "built_backends",
     "check_contiguous",
     "check_cuda",
@@ -46,10 +51,13 @@ __all__ = [
     "compute_raydirs",
     "get_reduction_accelerators",
     "get_routine_accelerators",
+    "knn_gather",
+    "knn_points",
     "last_dispatch",
     "norm_weighted_sum",
     "packed_to_padded",
     "padded_to_packed",
+    "sample_farthest_points",
     "set_reduction_accelerators",
     "set_routine_accelerators",
     "sigmoid_alpha_blend",
