@@ -207,6 +207,7 @@ class _Planner:
                 accel is None or its == accel or (near and same_major),
                 numbers(candidate.torch),
                 its == accel or (accel is None and its.kind == "cuda"),
+                -abs(_as_number(its.version) - _as_number(accel.version)) if accel else 0,
                 numbers(its.version),
                 _order(candidate.python),
             )

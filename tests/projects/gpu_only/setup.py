@@ -18,7 +18,10 @@ class CachedBuild(BuildExtension):
         return shutil.copy(torch._C.__file__, path)
 
 
-flags = {"cxx": [], "nvcc": ["-gencode", "arch=compute_80,code=sm_80", "-gencode", "arch=compute_90,code=sm_90"]}
+flags = {
+    "cxx": [],
+    "nvcc": ["-gencode", "arch=compute_80,code=sm_80", "-gencode", "arch=compute_90,code=sm_90"],
+}
 setup(
     name="gpu-only",
     version="0.3",
