@@ -89,9 +89,12 @@ def _by_prefix(table: Mapping[tuple[str, ...], str], name: str) -> str:
 def _derived(facts: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     python = facts.get("python_path", "python")
     yield from {"python_path": python, "pip": f"{python} -m pip", "torch_index": TORCH_INDEX}.items()
+    where = f" --env {python}" if "python_path" in facts else ""
+    yield "install", f"kbuild install {facts['project']}{where}"
     yield "gpu_accel", "rocm" if facts.get("accel", "").startswith("rocm") else "cuda"
     if "header" in facts:
-        yield "dev_package", _by_prefix(_DEV_PACKAGES, facts["header"])
+        headers = facts.get("headers", facts["header"]).split(",")
+        yield "dev_package", " ".join(dict.fromkeys(_by_prefix(_DEV_PACKAGES, name) for name in headers))
     if "std_name" in facts:
         yield "std_header", _by_prefix(_STD_HEADERS, facts["std_name"])
     if replacement := _by_prefix(_REPLACEMENTS, facts.get("old_api", "")):

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from kbuild import __version__, dependencies, manifest, progress
+from kbuild.doctor import check_before_build
 from kbuild.environment import Environment
 from kbuild.errors import KbuildError, MachineError, NotApplicableError, UsageError
 from kbuild.files import fingerprint, sha256
@@ -108,6 +109,8 @@ class Pipeline:
     def build(self, plan: Plan, *, rebuild: bool = False) -> list[Record]:
         """Build and audit. A target whose inputs have not changed since its last build is reused."""
         assert self.source is not None
+        for warning in check_before_build(self.environment, self.settings, self.out):
+            progress.note(f"{warning.evidence} {warning.fix}")
         tree = staging.list_tree(self.source, self.settings, [self.out])
         with manifest.editing(self.out) as stored:
             for cell in plan.cells:

@@ -36,7 +36,6 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, lengths of the name and 
 _NATIVE_NAME = re.compile(r"\.so(\.\d+)*$")
 _IMPORT_LINE = re.compile(rb"^[ \t]*(?:import|from) [^\n#]{1,200}", re.MULTILINE)
 _LOADING_CALLS = (b"CDLL", b"load_library", b"LoadLibrary", b"dlopen")
-_ZIP_ERRORS = (zipfile.BadZipFile, UnicodeDecodeError, NotImplementedError, struct.error, ValueError)
 
 
 class Refusal(Exception):
@@ -160,7 +159,7 @@ class Zip:
         self._descriptor = file.fileno()
         try:
             listed = zipfile.ZipFile(file).infolist()
-        except (*_ZIP_ERRORS, OSError) as error:
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError) as error:
             raise damaged(f"it is not a sound zip archive ({error}); is the download complete?") from error
         self.entries: dict[str, zipfile.ZipInfo] = {}
         for entry in listed:

@@ -54,7 +54,7 @@ def _entries(path: Path) -> Iterator[TarEntry]:
         for name in outer.entries:
             if name.endswith(".tar.zst"):
                 packed = archive.ChunkReader(outer.chunks(name))
-                unpacked = zstandard.ZstdDecompressor().stream_reader(packed, read_across_frames=True)  # type: ignore[arg-type]
+                unpacked = zstandard.ZstdDecompressor().stream_reader(packed, read_across_frames=True)
                 yield from archive.tar_entries(unpacked, limits)
 
 

@@ -71,6 +71,12 @@ class Libraries(ExitStack):
         """Names alone, since a torch may be installed without its CUDA packages."""
         return self.closure(["libtorch_global_deps.so", "libtorch_python.so", "libtorch.so"])[0]
 
+    @cached_property
+    def torch_string_abi(self) -> int:
+        """torch's value of _GLIBCXX_USE_CXX11_ABI."""
+        c10 = self.from_torch("libc10.so")
+        return int(c10 is None or any("St7__cxx11" in name for name in c10.symbols.defined))
+
     def from_machine(self, name: str) -> Elf | None:
         # conda's Python makes the loader look in its own `lib` first.
         base = Path(self.environment.base_prefix) if self.environment else None

@@ -226,14 +226,15 @@ def _check_symbols(package: Package, libraries: Libraries, skip_gpu: bool) -> It
         ):
             evidence = f"{path} needs {some_symbols(others)}, which nothing that it links defines"
             yield package.finding("undefined-symbol", evidence, _severity(package, [path]))
-    yield from _explain_lacking(package, torch, lacking, everything)
+    if lacking:
+        yield from _explain_lacking(package, torch, lacking, libraries.torch_string_abi, everything)
 
 
 def _explain_lacking(
-    package: Package, torch: TorchInfo, lacking: dict[str, list[str]], scope: list[Elf]
+    package: Package, torch: TorchInfo, lacking: dict[str, list[str]], torch_abi: int, scope: list[Elf]
 ) -> Iterator[Finding]:
     symbols = sorted({symbol for names in lacking.values() for symbol in names})
-    twins = _with_other_string_abi(symbols, scope)
+    twins = _with_other_string_abi(symbols, torch_abi, scope)
     others = [symbol for symbol in symbols if symbol not in twins]
     for kind, names in (("cxx11-abi-mismatch", twins), ("torch-abi-mismatch", others)):
         if names:
@@ -245,10 +246,8 @@ def _explain_lacking(
             yield package.finding(kind, evidence, abi="" if abi is None else str(abi), built_for=built_for)
 
 
-def _with_other_string_abi(symbols: list[str], scope: list[Elf]) -> list[str]:
+def _with_other_string_abi(symbols: list[str], torch_abi: int, scope: list[Elf]) -> list[str]:
     """Those that torch exports, but under the other value of _GLIBCXX_USE_CXX11_ABI."""
-    c10 = next((elf for elf in scope if elf.name == "libc10.so"), None)
-    torch_abi = int(c10 is not None and any("St7__cxx11" in name for name in c10.symbols.defined))
     suspects = [symbol for symbol in symbols[:_MAX_NAMED] if string_abi(symbol) == 1 - torch_abi]
     if not suspects:
         return []

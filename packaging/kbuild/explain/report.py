@@ -16,8 +16,8 @@ _VERSION = r"\d{1,2}\.\d{1,2}(?:\.\d{1,2})?"
 _MENTIONS = [
     re.compile(pattern)
     for pattern in (
-        r"(?:torch\.__version__ *=|PyTorch [vV]ersion:|[ /'\"](?:py)?torch(?:==|-| )) *(?P<torch>[12]\.\d\d?\.\d)"
-        r"(?:\+cu(?P<cuda_major>\d\d)(?P<cuda_minor>\d))?",
+        r"(?:torch\.__version__ *=|PyTorch [vV]ersion:|[ /'\"](?:py)?torch(?:==|-| )) *"
+        r"(?P<torch>[12]\.\d\d?\.\d)(?:\+cu(?P<cuda_major>\d\d)(?P<cuda_minor>\d))?",
         r"(?:[/ ]python|Python )(?P<python>3\.\d\d?)\b",
         rf"used to (?:compile\s+PyTorch \(|build PyTorch: )(?P<cuda>{_VERSION})",
         rf"mismatches the version.{{0,150}}', '(?P<nvcc>{_VERSION})', '(?P<cuda>{_VERSION})'",
@@ -92,7 +92,8 @@ def _mentioned(cause: Cause) -> Iterator[tuple[str, str]]:
     before, after = cause.before.decode(errors="replace"), cause.after.decode(errors="replace")
 
     def nearest(pattern: re.Pattern[str]) -> re.Match[str] | None:
-        return ([*pattern.finditer(before)] or [pattern.search(after)])[-1]
+        earlier = list(pattern.finditer(before))
+        return earlier[-1] if earlier else pattern.search(after)
 
     for pattern in _MENTIONS:
         found = nearest(pattern)

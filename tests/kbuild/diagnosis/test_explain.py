@@ -24,7 +24,7 @@ cpp_extension.py:426: UserWarning: There are no g++ version bounds defined for C
 cpp_extension.py:380: UserWarning: Error checking compiler version for cl: [WinError 2] file not found
 cpp_extension.py:499: UserWarning: Attempted to use ninja as the backend but we could not find ninja.
 [1/2] c++ -Werror=format-security -I/cuda/include -c /src/error.cpp -o error.o
-/src/a.cpp:3:9: warning: 'at::DeprecatedTypeProperties& at::Tensor::type() const' is deprecated: use ScalarType
+/src/a.cpp:3:9: warning: 'at::DeprecatedTypeProperties& type() const' is deprecated: use ScalarType
     3 |   TORCH_CHECK(x.type().is_cuda(), "error: Not compiled with GPU support");
       |   ^~~~~~
 In file included from /cuda/include/cusparse.h:59,
@@ -108,7 +108,8 @@ def test_noise_alone_is_no_error():
 
 
 def test_an_error_that_the_build_tolerated_is_forgiven():
-    probe = "probe.c:1:10: fatal error: cudnn.h: No such file or directory\nerror: command 'gcc' failed with exit code 1\n"
+    probe = "probe.c:1:10: fatal error: cudnn.h: No such file or directory\n"
+    probe += "error: command 'gcc' failed with exit code 1\n"
     assert errors(probe + "Successfully built fast-ops\n") == []
 
 
@@ -132,7 +133,7 @@ def test_causes_come_in_the_order_of_the_log():
 
 
 def test_a_tolerated_import_error_is_a_warning():
-    warning = "image.py:13: UserWarning: Failed to load image extension: undefined symbol: _ZN3c104cuda9SetDeviceEi\n"
+    warning = "image.py:13: UserWarning: Failed to load: undefined symbol: _ZN3c104cuda9SetDeviceEi\n"
     found = explain(warning + "KeyError: 'lr'\n")
     assert [(f.kind, f.severity) for f in found] == [("unknown", "error"), ("torch-abi-mismatch", "warning")]
 
