@@ -1,5 +1,6 @@
 """Fast PyTorch operators for CPU, CUDA and ROCm."""
 
+from kernels_py import pulsar
 from kernels_py.backends import (
     Dispatch,
     accelerators,
@@ -57,6 +58,7 @@ __all__ = [
     "norm_weighted_sum",
     "packed_to_padded",
     "padded_to_packed",
+    "pulsar",
     "sample_farthest_points",
     "set_reduction_accelerators",
     "set_routine_accelerators",
