@@ -56,6 +56,17 @@ def build_and_install(
     return install_wheel(pipeline.out / record.artifact.file, environment, supply)
 
 
+def install_prebuilt(index: str, project: str, settings: Settings, environment: Environment) -> list[str]:
+    """Returns what was installed: nothing, if `index` has no wheel that fits."""
+    from kbuild.publish.prebuilt import find_prebuilt
+
+    with cache.scratch("prebuilt") as scratch:
+        if found := find_prebuilt(index, project, settings, environment, scratch / "wheels"):
+            wheel, extensions = found
+            return install_wheel(wheel, environment, Supply(settings, [extensions]))
+    return []
+
+
 def install_wheel(wheel: Path, environment: Environment, supply: Supply) -> list[str]:
     name, version = wheel.name.split("-")[:2]
     if old := requirements.distributions(environment).get(requirements.name_of(name)):

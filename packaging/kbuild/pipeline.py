@@ -39,6 +39,8 @@ _NOT_INPUTS = (
     "jobs",
     "offline",
     "overrides",
+    "publish",
+    "ci",
 )
 # What a dependency's build takes over from the project that needs it.
 _PASSED_ON = (

@@ -50,6 +50,8 @@ class PublishSettings(Table, frozen=True, kw_only=True):
     to: list[str] = []
     allow: list[Allowance] = []
     index_url: str = ""
+    # The one local version that goes to package indexes, where it is dropped.
+    drop_local: str = ""
     repository: str = ""
     tag: str = ""
 
@@ -57,6 +59,11 @@ class PublishSettings(Table, frozen=True, kw_only=True):
 class CiSettings(Table, frozen=True, kw_only=True):
     # What pip is given to install kbuild itself.
     install: str = ""
+    # Axes of the matrix, where the workflows' differs from the one for everyday builds.
+    python: list[str] = []
+    torch: list[str] = []
+    accel: list[str] = []
+    format: list[Format] = []
     branches: list[str] = msgspec.field(default_factory=lambda: ["main", "master"])
     tags: list[str] = msgspec.field(default_factory=lambda: ["v*"])
     schedule: str = "17 4 * * 1"

@@ -5,10 +5,16 @@ import hashlib
 import http.client
 import json
 import re
+import subprocess
+import tempfile
+from contextlib import contextmanager
 from email.parser import BytesParser
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from socketserver import ThreadingUnixStreamServer
 from urllib.parse import parse_qs, unquote, urlsplit
+
+from published import running
 
 TOKEN = "token-for-tests-0123456789"
 
@@ -120,6 +126,7 @@ class GithubHost(ThreadingUnixStreamServer):
     def __init__(self, socket):
         super().__init__(str(socket), Handler)
         self.release, self.assets, self.failures, self.digests = None, {}, 0, True
+        self.page_builds = 0
 
     def _asset(self, name):
         content = self.assets[name]
@@ -143,6 +150,9 @@ class GithubHost(ThreadingUnixStreamServer):
                 return 200, {"data": {"repository": {"ref": {"id": "1"} if exists else None}}}
             found = self.release and {"databaseId": 1, "isDraft": self.release["draft"]}
             return 200, {"data": {"repository": {"release": found}}}
+        if route == "POST /repos/team/demo/pages/builds":
+            self.page_builds += 1
+            return 201, {"status": "queued"}
         if route in ("POST ", "PATCH /1"):
             self.release = (self.release or {}) | json.loads(body)
             return 201 if route == "POST " else 200, self._release()
@@ -167,3 +177,21 @@ class GithubHost(ThreadingUnixStreamServer):
             del self.assets[match[2]]
             return 204, b""
         return 404, {"message": "Not Found"}
+
+
+@contextmanager
+def github_on_this_machine(folder):
+    """A GithubHost, whose `variables` send gh to its socket and git to its bare `repository`."""
+    with tempfile.TemporaryDirectory() as short, running(GithubHost(Path(short, "socket"))) as host:
+        Path(short, "config.yml").write_text(f'version: "1"\nhttp_unix_socket: {short}/socket\n')
+        host.repository = folder / "remotes/team/demo"
+        subprocess.run(["git", "init", "-q", "--bare", host.repository], check=True)
+        host.variables = {
+            "GH_CONFIG_DIR": short,
+            "GH_HOST": "github.localhost",
+            "GITHUB_REPOSITORY": "team/demo",
+            "GIT_CONFIG_COUNT": "1",
+            "GIT_CONFIG_KEY_0": f"url.{folder}/remotes/.insteadOf",
+            "GIT_CONFIG_VALUE_0": "https://github.localhost/",
+        }
+        yield host

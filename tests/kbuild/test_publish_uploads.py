@@ -2,17 +2,17 @@
 
 import base64
 import hashlib
+import io
 import json
 import socket
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
+import zipfile
 
 import pytest
 from published import add_build, publish, running, serving
-from stand_in_hosts import TOKEN, AnacondaHost, FlakyLine, GithubHost
+from stand_in_hosts import TOKEN, AnacondaHost, FlakyLine, github_on_this_machine
 
 from kbuild import manifest
 from kbuild.publish.package_index import PackageIndex
@@ -89,6 +89,23 @@ def test_an_index_gets_each_wheel_once_and_keeps_it(dist, index):
     assert (index.holds(), index.posts) == (sent, 2)
 
 
+def test_one_build_can_go_to_an_index_without_its_local_version(dist, index):
+    add_build(dist, "2.10")
+    add_build(dist, "2.11")
+    assert (
+        "torch2.10.cpu, torch2.11.cpu"
+        in publish(dist, "--to", index.url, "--drop-local", "cpu", status=2).stderr
+    )
+    arguments = ["--to", index.url, "--drop-local", "torch2.11.cpu"]
+    publish(dist, *arguments, **LOGIN)
+    assert "already there" in publish(dist, *arguments, **LOGIN).stdout
+    [(name, content)] = index.holds().items()
+    assert name.startswith("demo_ops-1.0-")
+    metadata = zipfile.ZipFile(io.BytesIO(content)).read("demo_ops-1.0.dist-info/METADATA").decode()
+    assert {"Version: 1.0", "Requires-Dist: torch==2.11.*"} <= set(metadata.splitlines())
+    assert [record.published for record in manifest.read_manifest(dist).targets] == [[], [index.url]]
+
+
 def test_refused_credentials_are_named_but_not_shown_or_tried_again(dist, index):
     add_build(dist)
     assert "Set TWINE_USERNAME and TWINE_PASSWORD" in publish(dist, "--to", index.url, status=2).stderr
@@ -153,7 +170,7 @@ def test_nothing_goes_to_an_index_that_cannot_be_read(dist, tmp_path):
 def test_objections_that_need_no_connection(dist, name, kind):
     add_build(dist)
     packages, _ = collect(dist, [])
-    assert [finding.kind for finding in PackageIndex(name, Settings()).objections(packages)] == [kind]
+    assert [finding.kind for finding in PackageIndex(name, Settings(), dist).objections(packages)] == [kind]
 
 
 def test_a_conda_host(dist, tmp_path):
@@ -181,19 +198,8 @@ def test_a_conda_host(dist, tmp_path):
 
 @pytest.fixture
 def github(dist, tmp_path):
-    """gh sends every request to the socket that its configuration names."""
-    with tempfile.TemporaryDirectory() as short, running(GithubHost(Path(short, "socket"))) as host:
-        Path(short, "config.yml").write_text(f'version: "1"\nhttp_unix_socket: {short}/socket\n')
-        variables = {
-            "GH_CONFIG_DIR": short,
-            "GH_HOST": "github.localhost",
-            "GITHUB_REPOSITORY": "team/demo",
-            "GITHUB_REF_TYPE": "tag",
-            "GITHUB_REF_NAME": "v1.0",
-            "GIT_CONFIG_COUNT": "1",
-            "GIT_CONFIG_KEY_0": f"url.{tmp_path}/remotes/.insteadOf",
-            "GIT_CONFIG_VALUE_0": "https://github.localhost/",
-        }
+    with github_on_this_machine(tmp_path) as host:
+        variables = host.variables | {"GITHUB_REF_TYPE": "tag", "GITHUB_REF_NAME": "v1.0"}
 
         def run(*arguments, token=TOKEN, status=0):
             done = publish(
@@ -237,10 +243,9 @@ def test_a_persons_draft_stays_a_draft(dist, github):
     assert github.release["draft"] is True
 
 
-def test_pages_link_to_the_wheels_of_a_release(dist, github, tmp_path):
+def test_pages_link_to_the_wheels_of_a_release(dist, github):
     wheel = add_build(dist)
-    remote = tmp_path / "remotes/team/demo"
-    subprocess.run(["git", "init", "-q", "--bare", remote], check=True)
+    remote = github.repository
     github.run("--to", "github-pages")
     show = ["git", "-C", remote, "show", "gh-pages:whl/cpu/torch2.11/demo-ops/index.html"]
     link = f"https://github.localhost/team/demo/releases/download/v1.0/{wheel.name.replace('+', '%2B')}"

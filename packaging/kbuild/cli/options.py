@@ -33,14 +33,16 @@ from_option = click.option(
     "--from", "artifacts", type=FOLDER, default="dist", show_default=True, help="Where the artifacts are."
 )
 
+config_option = click.option(
+    "--config",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Read settings from this file instead of the project's.",
+)
+
 environment_options = _group(
     click.option("--env", metavar="PYTHON", help="Use this interpreter's Python and torch, unchanged."),
     click.option("--offline", is_flag=True, default=None, help="Use only what is already on this machine."),
-    click.option(
-        "--config",
-        type=click.Path(exists=True, dir_okay=False, path_type=Path),
-        help="Read settings from this file instead of the project's.",
-    ),
+    config_option,
 )
 
 target_options = _group(

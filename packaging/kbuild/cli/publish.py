@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from kbuild.cli.live import showing_progress
-from kbuild.cli.options import FOLDER, json_option
+from kbuild.cli.options import FOLDER, config_option, json_option
 from kbuild.cli.output import print_findings, print_json, print_table, printable
 from kbuild.settings import Allowance, load_settings
 
@@ -20,12 +20,11 @@ from kbuild.settings import Allowance, load_settings
     "--allow", multiple=True, type=click.Choice(get_args(Allowance)), help="Lift this refusal. Repeatable."
 )
 @click.option("--index-url", metavar="URL", help="Where pip reads the package index. Default: DEST/simple.")
+@click.option("--drop-local", metavar="LABEL", help="Give package indexes only this build, less its +LABEL.")
 @click.option("--repository", metavar="OWNER/NAME", help="The GitHub repository. Default: the workflow's.")
 @click.option("--tag", help="The GitHub release's tag. Default: the workflow's.")
 @click.option("--project", type=FOLDER, default=".", help="Take settings from this project.")
-@click.option(
-    "--config", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Or from this file."
-)
+@config_option
 @json_option
 def command(
     folder: Path, project: Path, config: Path | None, dry_run: bool, as_json: bool, **options: Any
@@ -38,7 +37,7 @@ def command(
       github-pages[:FOLDER]     the same, on the repository's gh-pages branch
       git+URL@BRANCH            the same, on any branch
       github-release            through gh; reads GH_TOKEN
-      https://HOST/PATH         a package index, through twine; reads TWINE_USERNAME and TWINE_PASSWORD
+      pypi, https://HOST/PATH   a package index, through twine; reads TWINE_USERNAME and TWINE_PASSWORD
       anaconda:OWNER[/LABEL]    through anaconda-client; reads ANACONDA_API_TOKEN
     """
     from kbuild.publish.publishing import deliver, planned

@@ -31,7 +31,8 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
     stable_abi: str = ""
     requires_python: str = ""
     metadata_sha256: str = ""
-    source_hash: str = ""
+    # The hash of the archive, or else the commit, that it was built from. Empty for a modified tree.
+    origin: str = ""
     labels: list[str] = []
     cells: list[Cell]
 

@@ -38,6 +38,10 @@ class Destination(ABC):
         self.name = name
         self.settings = settings
 
+    def select(self, packages: Sequence[Package]) -> list[Package]:
+        """Those that it takes, in the form in which it takes them."""
+        return [package for package in packages if package.format in self.formats]
+
     def objections(self, packages: Sequence[Package]) -> list[Finding]:
         """Why these cannot go here, as far as is known without contacting anything."""
         return []

@@ -110,7 +110,9 @@ class Folder(Destination):
             sha256=artifact.sha256,
             size=artifact.size,
             stable_abi=artifact.stable_abi,
-            source_hash=provenance.source_hash if provenance else "",
+            origin=(provenance.source_hash or provenance.commit)
+            if provenance and not provenance.dirty
+            else "",
             labels=list(package.labels),
             cells=[
                 Cell(record.python, minor(record.torch), str(Accel.parse(record.accel)), tested_on(record))

@@ -9,6 +9,7 @@ import msgspec
 from kbuild.errors import KbuildError, UsageError
 from kbuild.files import sha256
 from kbuild.findings import Finding
+from kbuild.job import dependency_folder
 from kbuild.manifest import FILE_NAME, Artifact, Record, read_manifest
 from kbuild.secrets import redact
 from kbuild.settings import Allowance
@@ -106,6 +107,21 @@ def _damage(package: Package) -> list[Finding]:
     else:
         return []
     return [Finding("changed-artifact", "error", f"{package.file_name} {problem}.", "Build it again.")]
+
+
+def unpublished_dependencies(folder: Path, packages: list[Package]) -> list[Finding]:
+    folders = {dependency_folder(folder, package.builder.built_by) for package in packages}
+    names = sorted({wheel.name.partition("-")[0] for each in folders for wheel in each.glob("*.whl")})
+    fix = "Unless users get it elsewhere, build and test it as a project, and publish it to the same place."
+    return [
+        Finding(
+            "unpublished-dependency",
+            "warning",
+            f"These packages need {name}, which is not published with them.",
+            fix,
+        )
+        for name in names
+    ]
 
 
 def collect(folder: Path, allow: list[Allowance]) -> tuple[list[Package], list[Finding]]:

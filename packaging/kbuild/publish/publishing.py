@@ -18,7 +18,7 @@ from kbuild.publish.destination import Destination, State, conflict
 from kbuild.publish.folder import Folder
 from kbuild.publish.github import GithubRelease
 from kbuild.publish.package_index import PUBLIC_INDEXES, PackageIndex
-from kbuild.publish.packages import Package, collect
+from kbuild.publish.packages import Package, collect, unpublished_dependencies
 from kbuild.settings import Settings
 
 _SPELLINGS = (
@@ -39,7 +39,7 @@ def _destination(text: str, settings: Settings, scratch: ExitStack) -> Destinati
     if re.match(r"(git\+)?https?://[^/]*@", text):
         raise UsageError("Take the credentials out of the destination: they are read from the environment.")
     if text in PUBLIC_INDEXES or (re.match(r"https?://", text) and urlsplit(text).hostname):
-        return PackageIndex(text, settings)
+        return PackageIndex(text, settings, scratch.enter_context(cache.scratch("index")))
     if text == "github-release":
         return GithubRelease(text, settings)
     if match := re.fullmatch(r"anaconda:(\w[\w.-]*)(?:/(\w[\w.-]*))?", text):
@@ -78,12 +78,13 @@ def planned(folder: Path, settings: Settings) -> Iterator[tuple[list[Delivery], 
         loads = [
             (destination, load)
             for destination in _in_order(destinations)
-            if (load := [package for package in packages if package.format in destination.formats])
+            if (load := destination.select(packages))
         ]
         for format in sorted({package.format for package in packages}):
             if not any(format in destination.formats for destination in destinations):
                 evidence = f"No destination takes the {format} packages."
                 warnings.append(Finding("no-destination", "warning", evidence, "Add another --to."))
+        warnings += unpublished_dependencies(folder, packages)
         refusals = [finding for destination, load in loads for finding in destination.objections(load)]
         if refusals or not loads:
             raise KbuildError("Nothing was published.", findings=refusals or warnings)
@@ -106,8 +107,8 @@ def deliver(folder: Path, delivery: Delivery) -> None:
         delivery.destination.publish(delivery.packages, delivery.states)
     if not os.access(folder, os.W_OK):
         return
-    hashes = {package.artifact.sha256 for package in delivery.packages}
+    sent = {record.id: record.artifact for package in delivery.packages for record in package.records}
     with manifest.editing(folder) as document:
         for record in document.targets:
-            if record.artifact and record.artifact.sha256 in hashes and name not in record.published:
+            if record.artifact and record.artifact == sent.get(record.id) and name not in record.published:
                 record.published.append(name)

@@ -109,6 +109,9 @@ class UnpackedWheel:
             "METADATA", "Version", [f"{version.public}+{'.'.join(filter(None, [own.strip('.'), label]))}"]
         )
 
+    def drop_local_version(self) -> None:
+        self._set("METADATA", "Version", [Version(self.version).public])
+
     def require(self, torch: str, built_with: str, others: Sequence[str]) -> None:
         kept, range_ = [], requirements.parse(torch)
         for text in self._values("METADATA", "Requires-Dist"):

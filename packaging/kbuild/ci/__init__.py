@@ -1,0 +1,1 @@
+"""Writes GitHub Actions workflows, and serves their jobs."""
