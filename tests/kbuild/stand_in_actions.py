@@ -18,7 +18,9 @@ INPUTS = {
 def write_action(kind, folder):
     step = {
         "shell": "bash",
-        "env": {f"GIVEN_{name.upper().replace('-', '_')}": f"${{{{ inputs.{name} }}}}" for name in INPUTS[kind]},
+        "env": {
+            f"GIVEN_{name.upper().replace('-', '_')}": f"${{{{ inputs.{name} }}}}" for name in INPUTS[kind]
+        },
         "run": f"'{sys.executable}' '{__file__}' {kind}",
     }
     inputs = {name: {"description": name} for name in INPUTS[kind]}
