@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import product
 from pathlib import Path
 
@@ -103,6 +104,15 @@ def _expand(axis: str, specs: Sequence[str], known: Iterable[str]) -> list[str |
     return list(dict.fromkeys(values)) or [None]
 
 
+@cache
+def _admits(pythons: str, python: str) -> bool:
+    try:
+        # Also as its last patch release, so that `>=3.11.4` admits 3.11.
+        return any(SpecifierSet(pythons).filter([minor(python), f"{minor(python)}.99"]))
+    except InvalidSpecifier:
+        return True
+
+
 def _found_version(accel: Accel) -> Accel:
     from kbuild.toolchain.installed import installed_toolkits
 
@@ -197,6 +207,9 @@ class _Planner:
     ) -> Target:
         """Fill each omitted axis with the newest value that fits. With `near`, the CUDA minor may move."""
 
+        if python and torch and accel and not near:
+            return Target(python, torch, str(accel), format)
+
         def rank(candidate: Target) -> tuple[object, ...]:
             its = candidate.accelerator
             same_major = accel is not None and (its.kind, its.major) == (accel.kind, accel.major)
@@ -215,7 +228,8 @@ class _Planner:
         shipped = self.shipped(format)
         if not shipped:
             raise UsageError(f"The channels ({', '.join(self.settings.channels)}) have no pytorch package.")
-        same_release = [target for target in shipped if torch and target.torch == minor(torch)]
+        release = minor(torch or "")
+        same_release = [target for target in shipped if target.torch == release]
         best = max(same_release or shipped, key=rank)
         if accel is None or (
             near and (best.accelerator.kind, best.accelerator.major) == (accel.kind, accel.major)
@@ -229,15 +243,7 @@ class _Planner:
         return f"the project's stable ABI begins at torch {floor}" if below else ""
 
     def _refused_by_project(self, target: Target) -> str:
-        try:
-            # As its last patch release, so that `>=3.11.4` admits 3.11.
-            fits = any(
-                SpecifierSet(self.project_pythons).filter(
-                    [minor(target.python), f"{minor(target.python)}.99"]
-                )
-            )
-        except InvalidSpecifier:
-            fits = True
+        fits = _admits(self.project_pythons, target.python)
         return self._below_floor(target) if fits else f"the project requires Python {self.project_pythons}"
 
     def _why_not(self, target: Target) -> str:

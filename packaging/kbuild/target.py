@@ -1,6 +1,7 @@
 """Targets and accelerators as values, with their spellings."""
 
 import re
+from functools import cache
 from typing import Literal, Self
 
 import msgspec
@@ -11,12 +12,14 @@ Format = Literal["wheel", "conda"]
 AccelKind = Literal["cpu", "cuda", "rocm"]
 
 
+@cache
 def numbers(version: str) -> tuple[int, ...]:
     """The leading integers of a version: (3, 13) for `3.13t`, and (2, 11, 0) for `2.11.0+cu130`."""
     match = re.match(r"\d+(\.\d+)*", version)
     return tuple(map(int, match[0].split("."))) if match else ()
 
 
+@cache
 def minor(version: str) -> str:
     """`2.11` for `2.11.0+cu130`."""
     return ".".join(map(str, numbers(version)[:2]))
@@ -74,4 +77,7 @@ class Target(msgspec.Struct, frozen=True):
 
     @property
     def accelerator(self) -> Accel:
-        return Accel.parse(self.accel)
+        return _parsed(self.accel)
+
+
+_parsed = cache(Accel.parse)
