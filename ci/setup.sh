@@ -8,7 +8,7 @@ if [ ! -x .venv/bin/pip ]; then
   "$python" -m venv --clear .venv
 fi
 export VIRTUAL_ENV=$PWD/.venv PATH=$PWD/.venv/bin:$PATH
-unset PYTHONPATH
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 pip install --quiet "pip>=25.1"
 pip install --quiet --editable .
 

@@ -70,6 +70,9 @@ class Environment(msgspec.Struct, frozen=True):
         """The process environment in which to run this interpreter, cut off from the caller's packages."""
         dropped = ("PYTHONPATH", "PYTHONHOME", "PYTHONSTARTUP", "VIRTUAL_ENV", "PYTEST_ADDOPTS")
         kept = {name: value for name, value in os.environ.items() if name not in dropped}
+        # Container images forbid bytecode, which triples each `import torch`. Our own cache may hold it.
+        if self.torch and Path(self.torch.root).is_relative_to(cache.cache_root()):
+            kept.pop("PYTHONDONTWRITEBYTECODE", None)
         path = os.pathsep.join([*self.bin_dirs, os.environ.get("PATH", os.defpath)])
         return kept | {"PATH": path, "PYTHONNOUSERSITE": "1", "PYTHONUNBUFFERED": "1"}
 
@@ -79,7 +82,7 @@ class Environment(msgspec.Struct, frozen=True):
         key = fingerprint(torch, os.stat(Path(torch.root, "version.py")).st_mtime_ns)
 
         def fill(folder: Path) -> None:
-            write_json(folder / "build.json", _ask(self.python, "build", TorchBuild))
+            write_json(folder / "build.json", self._ask_torch("build", TorchBuild))
 
         answer = cache.entry("environments", f"facts-{key}", fill) / "build.json"
         return msgspec.json.decode(answer.read_bytes(), type=TorchBuild)
@@ -88,15 +91,22 @@ class Environment(msgspec.Struct, frozen=True):
         """The GPUs that this torch can use."""
         if self.require_torch().accel.kind == "cpu" or not has_gpu_driver():
             return []
-        return _ask(self.python, "gpus", list[Gpu])
+        return self._ask_torch("gpus", list[Gpu])
+
+    def _ask_torch(self, question: str, answer_type: type[Answer]) -> Answer:
+        # With `paths`, since this torch may itself lie on PYTHONPATH or in the user's site.
+        variables = self.variables() | {"PYTHONPATH": os.pathsep.join(self.paths)}
+        return _ask(self.python, question, answer_type, variables)
 
 
 def has_gpu_driver() -> bool:
     return any(os.path.exists(device) for device in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
 
 
-def _ask(python: str | Path, question: str, answer_type: type[Answer]) -> Answer:
-    output = process.capture([python, "-B", scripts.FOLDER / "describe_python.py", question], timeout=600)
+def _ask(
+    python: str | Path, question: str, answer_type: type[Answer], env: process.Variables | None = None
+) -> Answer:
+    output = process.capture([python, scripts.FOLDER / "describe_python.py", question], env=env, timeout=600)
     return msgspec.json.decode(output.strip().rpartition("\n")[2], type=answer_type)
 
 
