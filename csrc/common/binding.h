@@ -70,6 +70,15 @@ inline DType check_floating(const Tensor& tensor, const char* name) {
   return check_dtype(tensor, name, {DType::Float16, DType::BFloat16, DType::Float32, DType::Float64});
 }
 
+// Allows any real dtype, and gives the one in which to read it: bool as bytes, and int8 and int16, which are
+// too rare for kernels of their own, as int32.
+inline DType check_number(const Tensor& tensor, const char* name) {
+  using enum DType;
+  const DType dtype = check_dtype(
+      tensor, name, {Float16, BFloat16, Float32, Float64, Bool, UInt8, Int8, Int16, Int32, Int64});
+  return dtype == Bool ? UInt8 : dtype == Int8 || dtype == Int16 ? Int32 : dtype;
+}
+
 // ---- Allocation, through torch's allocator: contiguous, on the device of `like`, by default of its dtype
 
 Tensor empty(const Tensor& like, Sizes sizes, std::optional<DType> dtype = std::nullopt);
@@ -86,6 +95,11 @@ Tensor zeros(const Tensor& like, std::initializer_list<int64_t> sizes,
 Tensor contiguous(const Tensor& tensor);
 std::optional<Tensor> contiguous(const std::optional<Tensor>& tensor);
 Tensor contiguous_as(const Tensor& tensor, DType dtype);
+
+// The same for a dtype from check_number, under which a bool tensor needs no copy.
+inline Tensor readable_as(const Tensor& tensor, DType dtype) {
+  return dtype == DType::UInt8 ? contiguous(tensor) : contiguous_as(tensor, dtype);
+}
 
 // Calls kernel(Workspace&) to measure, allocates, and calls it again to work.
 template <class Kernel>
@@ -130,6 +144,14 @@ struct Registration {
   ((tensor).is_cpu() ? kernel##_cpu(__VA_ARGS__) : kernel##_gpu(__VA_ARGS__, ::kp::GpuScope(tensor).stream()))
 #else
 #define KP_RUN(tensor, kernel, ...) kernel##_cpu(__VA_ARGS__)
+#endif
+
+// The same, unless `cub` is set: then kernel_cub(..., stream). The caller has checked that CUB can serve.
+#if KP_WITH_CUB
+#define KP_RUN_OR_CUB(cub, tensor, kernel, ...) \
+  ((cub) ? kernel##_cub(__VA_ARGS__, ::kp::GpuScope(tensor).stream()) : KP_RUN(tensor, kernel, __VA_ARGS__))
+#else
+#define KP_RUN_OR_CUB(cub, tensor, kernel, ...) KP_RUN(tensor, kernel, __VA_ARGS__)
 #endif
 
 // Defines torch.ops.kernels_py.<function> for the CPU and, if this build has one, the GPU. Schema types map

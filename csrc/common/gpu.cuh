@@ -57,6 +57,12 @@ inline unsigned blocks_for(int64_t count, int64_t per_block) {
   return static_cast<unsigned>(lesser<int64_t>(ceil_div(count, per_block), (1 << 22) - 1));
 }
 
+// For a kernel that has one block for each piece of work.
+inline unsigned exact_blocks(int64_t blocks) {
+  KP_CHECK(blocks <= INT32_MAX, "the input is too large for one launch");
+  return static_cast<unsigned>(blocks);
+}
+
 // Launches and checks. An empty grid does nothing.
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), Grid grid, Stream stream, const Arguments&... arguments) {
@@ -200,6 +206,17 @@ KP_DEVICE T wave_scan(T value, Combine combine) {
     if (lane_index() >= step) value = combine(before, value);
   }
   return value;
+}
+
+// For a scalar that is read once, and should not push others out of the caches.
+template <class T>
+KP_DEVICE T load_streaming(const T* address) {
+  using Bits = std::conditional_t<sizeof(T) == 2, short, std::conditional_t<sizeof(T) == 4, int, long long>>;
+#if defined(__HIP__)
+  return bit_cast<T>(__builtin_nontemporal_load(reinterpret_cast<const Bits*>(address)));
+#else
+  return bit_cast<T>(__ldcs(reinterpret_cast<const Bits*>(address)));
+#endif
 }
 
 // Returns the old value. For float, double and 32- and 64-bit integers; half types accumulate in float.

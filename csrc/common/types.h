@@ -114,6 +114,8 @@ KP_INLINE bool is_aligned(const void* pointer, int64_t bytes) {
 
 enum class DType { Bool, UInt8, Int8, Int16, Int32, Int64, Float16, BFloat16, Float32, Float64, Other };
 
+inline bool is_floating(DType dtype) { return dtype >= DType::Float16 && dtype != DType::Other; }
+
 // The dtype as torch prints it, without the "torch." in front.
 const char* name_of(DType dtype);
 
@@ -141,6 +143,12 @@ void dispatch(DType dtype, Body&& body) {
 template <class Body>
 void dispatch_floats(DType dtype, Body&& body) {
   dispatch<float, double, Half, BFloat16>(dtype, body);
+}
+
+// The dtypes that check_number gives.
+template <class Body>
+void dispatch_numbers(DType dtype, Body&& body) {
+  dispatch<float, double, Half, BFloat16, uint8_t, int32_t, int64_t>(dtype, body);
 }
 
 }  // namespace kp
