@@ -1,0 +1,252 @@
+// Inclusive scans along one axis. Both kernels combine values in an order that the shape alone decides, so
+// float results repeat bit for bit.
+#include "reductions/axis.h"
+#include "reductions/block_scan.cuh"
+
+namespace kp::reductions {
+namespace {
+
+constexpr int kThreads = 256;
+
+// ---- Contiguous rows (inner == 1): one pass over the flat array, restarting at each row.
+//
+// A tile learns what precedes it from a tree with kWave children to a node. Each tile posts its own total,
+// and the last tile under a node posts that node's. A tile then joins the elder siblings of its ancestors,
+// one wave to a level. Unlike a look-back that stops at whichever prefix happens to be ready, this is always
+// the same sum.
+
+#ifndef KP_SCAN_ITEMS
+#define KP_SCAN_ITEMS 23
+#endif
+// Odd, so that threads reading their own consecutive items hit different shared-memory banks.
+template <class Value>
+constexpr int kItems = sizeof(Value) == 4   ? KP_SCAN_ITEMS
+                       : sizeof(Value) == 8 ? 15
+                                            : 7;
+
+// A posted Carry. Each word holds 32 bits of the value beside the flags, so no fence is needed to read it.
+template <class Value>
+struct Post {
+  static constexpr int kWords = sizeof(Value) / 4;
+  static constexpr uint64_t kReady = uint64_t{1} << 32, kRestarts = uint64_t{1} << 33;
+  volatile uint64_t words[kWords];
+
+  KP_DEVICE void write(Carry<Value> carry) {
+    const auto pieces = bit_cast<Pack<uint32_t, kWords>>(carry.value);
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words[i] = pieces[i] | kReady | (carry.restarts ? kRestarts : 0);
+  }
+
+  KP_DEVICE Carry<Value> await() const {
+    Pack<uint32_t, kWords> pieces;
+    uint64_t shared_bits;
+    do {
+      shared_bits = ~uint64_t{0};
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) {
+        const uint64_t word = words[i];
+        pieces[i] = static_cast<uint32_t>(word);
+        shared_bits &= word;
+      }
+    } while (!(shared_bits & kReady));
+    return {bit_cast<Value>(pieces), (shared_bits & kRestarts) != 0};
+  }
+};
+
+// Room for the tree over `tiles`, whichever the wave size, and for the counter that hands them out.
+int64_t posts_for(int64_t tiles) { return tiles + tiles / (gpu::kMinWave - 1) + 2; }
+
+// The join of all tiles before this one. The tile's own total is taken from the last thread.
+template <class Monoid, class Value>
+KP_DEVICE Carry<Value> look_back(Post<Value>* posts, unsigned tile, Carry<Value> total) {
+  constexpr int kLevels = kThreads / gpu::kWave;
+  __shared__ Carry<Value> by_level[kLevels];
+  if (threadIdx.x == kThreads - 1) posts[tile].write(total);
+
+  const int lane = gpu::lane_index();
+  unsigned node = tile, nodes = gridDim.x;
+  bool completes_parent = node % gpu::kWave == gpu::kWave - 1;
+  for (int level = 0; level < gpu::wave_index(); ++level) {
+    posts += nodes;
+    node /= gpu::kWave;
+    nodes /= gpu::kWave;
+    completes_parent &= node % gpu::kWave == gpu::kWave - 1;
+  }
+  const int elders = node % gpu::kWave;
+  Carry<Value> carry{Monoid::identity(), false};
+  if (elders > 0) {
+    if (lane < elders || completes_parent) carry = posts[node - elders + lane].await();
+    carry = scan_wave<Monoid>(carry, 1);
+    if (completes_parent && lane == gpu::kWave - 1) posts[nodes + node / gpu::kWave].write(carry);
+  }
+  if (lane == greater(elders - 1, 0)) by_level[gpu::wave_index()] = carry;
+  __syncthreads();
+
+  carry = by_level[kLevels - 1];
+#pragma unroll
+  for (int level = kLevels - 2; level >= 0; --level) carry = join<Monoid>(carry, by_level[level]);
+  return carry;
+}
+
+template <class Array>
+__global__ void __launch_bounds__(kThreads)
+    scan_rows(Array array, int64_t size, int64_t length, gpu::Divider by_length, bool reverse,
+              Post<typename Array::Value>* posts) {
+  using Monoid = typename Array::Monoid;
+  using Value = typename Array::Value;
+  constexpr int kCount = kItems<Value>, kTile = kThreads * kCount;
+  __shared__ Value values[kTile];
+
+  // A tile waits for earlier ones, which must therefore have started. CUDA starts blocks in order.
+  unsigned tile = blockIdx.x;
+#if defined(__HIP__)
+  __shared__ unsigned ticket;
+  if (threadIdx.x == 0) ticket = posts ? atomicAdd(reinterpret_cast<unsigned*>(posts), 1u) : 0;
+  __syncthreads();
+  tile = ticket;
+#endif
+  const int64_t first = int64_t{tile} * kTile;
+  const int last = lesser<int64_t>(size - first, kTile) - 1;
+  const int64_t origin = reverse ? size - 1 - first : first;
+  const int direction = reverse ? -1 : 1;
+
+  Value items[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    items[i] = array.load(origin + direction * lesser<int>(i * kThreads + threadIdx.x, last));
+  }
+  const int64_t column = by_length(first + threadIdx.x * kCount).remainder;
+  uint32_t restarts = 0;
+  for (int64_t i = column == 0 ? 0 : length - column; i < kCount; i += length) restarts |= 1u << i;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i * kThreads + threadIdx.x] = items[i];
+  __syncthreads();
+
+  Value* mine = values + threadIdx.x * kCount;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) items[i] = mine[i];
+  const Carry<Value> own = scan_items<Monoid>(items, restarts);
+  Carry<Value> before = scan_block_exclusive<Monoid, kThreads, 1>(own, 1);
+  if (posts) before = join<Monoid>(look_back<Monoid>(posts + 1, tile, join<Monoid>(before, own)), before);
+  prepend<Monoid>(before.value, items, restarts);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) mine[i] = items[i];
+  __syncthreads();
+
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const int place = i * kThreads + threadIdx.x;
+    if (place <= last) array.store(origin + direction * place, values[place]);
+  }
+}
+
+template <class Value>
+int64_t tiles_for(int64_t size) {
+  return ceil_div(size, kThreads * kItems<Value>);
+}
+
+// A single tile needs no tree.
+template <class Value>
+Post<Value>* take_posts(int64_t size, Workspace& workspace) {
+  const int64_t tiles = tiles_for<Value>(size);
+  return tiles > 1 ? workspace.take<Post<Value>>(posts_for(tiles)) : nullptr;
+}
+
+template <class Array, class Value>
+void launch_rows(Array array, int64_t size, int64_t length, bool reverse, Post<Value>* posts, Stream stream) {
+  const int64_t tiles = tiles_for<Value>(size);
+  if (tiles == 1) posts = nullptr;
+  if (posts) gpu::fill_bytes(posts, 0, posts_for(tiles) * sizeof(Post<Value>), stream);
+  gpu::launch(scan_rows<Array>, {gpu::exact_blocks(tiles), kThreads}, stream, array, size, length,
+              gpu::Divider(length), reverse, posts);
+}
+
+// ---- Strided columns (inner > 1): a thread walks down one chunk of one column. Where the columns alone give
+// too few threads, a first launch totals the chunks, and a row scan turns the totals into starting values.
+
+constexpr int64_t kEnoughColumns = 1 << 15;
+constexpr int64_t kWantedThreads = 1 << 19;
+constexpr int64_t kMinChunkLength = 16;
+
+struct Chunking {
+  Axis axis;
+  int64_t chunks, chunk_length;
+  gpu::Divider by_inner, by_chunks;
+  bool reverse;
+};
+
+// `totals` is (outer, inner, chunks).
+template <class Array>
+__global__ void __launch_bounds__(kThreads)
+    scan_columns(Array array, Chunking chunking, bool only_totals, typename Array::Value* totals) {
+  using Monoid = typename Array::Monoid;
+  using Value = typename Array::Value;
+  constexpr int kBatch = 64 / sizeof(Value);  // loads in flight
+  const Axis& axis = chunking.axis;
+  if (gpu::grid_thread() >= axis.columns() * chunking.chunks) return;
+  const auto [strip, inner] = chunking.by_inner(gpu::grid_thread());
+  const auto [outer, chunk] = chunking.by_chunks(strip);
+  const int64_t first = chunk * chunking.chunk_length;
+  const int64_t slot = (outer * axis.inner + inner) * chunking.chunks + chunk;
+  const int64_t stride = chunking.reverse ? -axis.inner : axis.inner;
+  int64_t place =
+      (outer * axis.length + (chunking.reverse ? axis.length - 1 - first : first)) * axis.inner + inner;
+
+  Value value = chunk > 0 && !only_totals ? totals[slot - 1] : Monoid::identity();
+  for (int64_t left = lesser(chunking.chunk_length, axis.length - first); left > 0;
+       left -= kBatch, place += kBatch * stride) {
+    const int count = lesser<int64_t>(left, kBatch);
+    Value batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (i < count) batch[i] = array.load(place + i * stride);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (i >= count) break;
+      value = Monoid::combine(value, batch[i]);
+      if (!only_totals) array.store(place + i * stride, value);
+    }
+  }
+  if (only_totals) totals[slot] = value;
+}
+
+template <class Array>
+void scan(Array array, Axis axis, bool reverse, Workspace& workspace, Stream stream) {
+  using Value = typename Array::Value;
+  if (axis.inner == 1) {
+    Post<Value>* posts = take_posts<Value>(axis.size(), workspace);
+    if (!workspace.measuring()) launch_rows(array, axis.size(), axis.length, reverse, posts, stream);
+    return;
+  }
+
+  const int64_t columns = axis.columns();
+  const bool chunked = columns < kEnoughColumns && axis.length > 8 * kMinChunkLength;
+  const int64_t wanted =
+      chunked ? lesser(kWantedThreads / columns, axis.length / kMinChunkLength) * columns : 0;
+  Post<Value>* posts = take_posts<Value>(wanted, workspace);
+  const auto totals = workspace.take_up_to<Value>(0, wanted);
+  if (workspace.measuring()) return;
+
+  const int64_t chunk_length =
+      round_up(ceil_div(axis.length, greater<int64_t>(totals.count / columns, 1)), kMinChunkLength);
+  const int64_t chunks = ceil_div(axis.length, chunk_length);
+  const Chunking chunking{axis,   chunks, chunk_length, gpu::Divider(axis.inner), gpu::Divider(chunks),
+                          reverse};
+  const gpu::Grid grid{gpu::exact_blocks(ceil_div(columns * chunks, kThreads)), kThreads};
+  if (chunks > 1) {
+    gpu::launch(scan_columns<Array>, grid, stream, array, chunking, true, totals.data);
+    launch_rows(ScannedArray<typename Array::Monoid, Value, Value>{totals.data, totals.data},
+                columns * chunks, chunks, false, posts, stream);
+  }
+  gpu::launch(scan_columns<Array>, grid, stream, array, chunking, false, totals.data);
+}
+
+}  // namespace
+
+void scan_axis_gpu(const AxisScan& problem, Workspace& workspace, Stream stream) {
+  dispatch_scan<float>(problem,
+                       [&](auto array) { scan(array, problem.axis, problem.reverse, workspace, stream); });
+}
+
+}  // namespace kp::reductions
