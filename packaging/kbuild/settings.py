@@ -31,6 +31,7 @@ class TargetSettings(Table, frozen=True, kw_only=True):
     build_requires: list[str] = []
     run_requires: list[str] = []
     test_requires: list[str] = []
+    bench_requires: list[str] = []
     extensions: list[str] = []
     test_command: str = ""
     test_args: list[str] = []

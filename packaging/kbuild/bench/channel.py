@@ -7,7 +7,7 @@ import select
 import signal
 import subprocess
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -27,7 +27,9 @@ os.dup2(2, 1)
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 os.environ.setdefault("KMP_BLOCKTIME", "1")
 sys.modules["kbuild"] = types.ModuleType("kbuild")
-sys.modules["kbuild"].__path__ = [sys.argv.pop()]
+sys.modules["kbuild"].__path__ = [sys.argv[1]]
+sys.path += sys.argv[2:]
+del sys.argv[1:]
 from kbuild.bench.worker.server import serve
 serve(requests, replies)
 """
@@ -52,8 +54,15 @@ class Interpreter:
 
 
 class Worker:
-    def __init__(self, interpreter: Interpreter, timeout: float) -> None:
+    def __init__(self, interpreter: Interpreter, timeout: float, peer_folders: Sequence[str]) -> None:
         self._interpreter, self._timeout = interpreter, timeout
+        self._command = [
+            interpreter.python,
+            "-c",
+            _BOOTSTRAP,
+            str(Path(__file__).parent.parent),
+            *peer_folders,
+        ]
         self._hide = redactor(interpreter.variables or {})
         self._lifetime = contextlib.ExitStack()
         self._child: subprocess.Popen[str] | None = None
@@ -68,7 +77,7 @@ class Worker:
             self._lifetime.callback(copier.join, 5)
             with open(writing, "wb") as output:
                 spawned = process.spawn(
-                    [self._interpreter.python, "-c", _BOOTSTRAP, Path(__file__).parent.parent],
+                    self._command,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=output,

@@ -11,12 +11,10 @@ from kbuild.bench.session import Observer, Options, Session, Subject
 FURTHER_LOOKS = 2
 
 
-def interleave(
-    old: Subject, new: Subject, options: Options, observe: Observer, threshold: float | None = None
-) -> None:
+def interleave(old: Subject, new: Subject, options: Options, observe: Observer) -> None:
     Session([old, new], options).run(observe)
     for _ in range(FURTHER_LOOKS):
-        changes = compare([old.run], [new.run], threshold).changes
+        changes = compare([old.run], [new.run], options.threshold).changes
         doubtful = {(each.case, each.device) for each in changes if each.ratio and each.verdict != "same"}
         if not doubtful:
             return

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import jinja2
 
-from kbuild.bench import figures, history, plots, tables
+from kbuild.bench import figures, history, plots, store, tables
 from kbuild.bench.comparison import Comparison
 from kbuild.bench.history import Series
+from kbuild.bench.results import Run
 from kbuild.files import write_atomically
 
 _TEMPLATES = Path(__file__).parent / "templates"
@@ -98,6 +99,11 @@ def write(folder: Path, all_series: Sequence[Series]) -> None:
     write_atomically(folder / "report.md", markdown(all_series))
     write_atomically(folder / "report.csv", tables.as_csv(tables.numbers(all_series)))
     write_atomically(folder / "report.html", html(all_series))
+
+
+def publish(folder: Path, runs: Sequence[Run]) -> None:
+    store.save(folder, runs)
+    write(folder, history.gather(runs))
 
 
 def write_plots(folder: Path, all_series: Sequence[Series]) -> None:

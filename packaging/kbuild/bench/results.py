@@ -1,11 +1,13 @@
 """The stored form of benchmark results. Times are in microseconds."""
 
 import statistics
+from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 
 from kbuild.bench.authoring import Role
+from kbuild.errors import KbuildError
 
 FORMAT = 1
 
@@ -109,12 +111,18 @@ class Run(msgspec.Struct, kw_only=True, omit_defaults=True):
     date: str = ""
     session: str = ""
     seconds: float = 0.0
+    # It ran to the end, with no case or peer left out.
+    whole: bool = False
     versions: dict[str, str] = {}
     devices: dict[str, Device] = {}
     cases: list[CaseResult] = []
 
     def failures(self) -> list[str]:
         return [failure for case in self.cases for failure in case.failures()]
+
+    def raise_failures(self, log: Path | None = None) -> None:
+        if failures := self.failures():
+            raise KbuildError("\n  ".join(["Benchmarks failed:", *failures]), log=log)
 
 
 class Results(msgspec.Struct, kw_only=True, omit_defaults=True):

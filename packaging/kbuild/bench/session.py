@@ -25,6 +25,9 @@ class Options:
     devices: Sequence[str] = ()  # By default the GPU if there is one, or else the CPU.
     seconds: float = 1.0
     timeout: float = 120.0
+    no_peers: bool = False
+    peer_folders: Sequence[str] = ()
+    threshold: float | None = None  # For comparisons.
     only: Collection[tuple[str, str]] = ()  # Exact names, each with its device.
 
     def selects(self, name: str, device: str) -> bool:
@@ -39,6 +42,8 @@ class Subject:
 
     interpreter: Interpreter
     files: Sequence[Path]
+    # An older build's own benchmarks. Only cases that `files` lack are taken, to show that they vanished.
+    former_files: Sequence[Path] = ()
     run: Run = field(default_factory=Run)
     time_peers: bool = True
     uses_gpu: bool = True
@@ -49,7 +54,10 @@ Observer = Callable[[Run, CaseResult, int, int], None]
 
 
 def benchmark_files(path: Path) -> list[Path]:
-    return [path.absolute()] if path.is_file() else sorted(path.absolute().glob("bench_*.py"))
+    """Many projects keep scripts under the same names, which must not be run by importing them."""
+    if path.is_file():
+        return [path.absolute()]
+    return [file for file in sorted(path.absolute().glob("bench_*.py")) if b"kbuild" in file.read_bytes()]
 
 
 class Session:
@@ -57,7 +65,9 @@ class Session:
 
     def __init__(self, subjects: Sequence[Subject], options: Options) -> None:
         self._subjects, self._options = subjects, options
-        self._workers = [Worker(subject.interpreter, options.timeout) for subject in subjects]
+        self._workers = [
+            Worker(subject.interpreter, options.timeout, options.peer_folders) for subject in subjects
+        ]
         self._listings: list[dict[tuple[str, str], Listed]] = []
 
     @contextlib.contextmanager
@@ -93,6 +103,7 @@ class Session:
                     run.seconds = round(time.monotonic() - start, 1)
                     observe(run, result, done, len(keys))
             for subject, worker in zip(self._subjects, self._workers, strict=True):
+                subject.run.whole = not (self._options.keywords or self._options.no_peers)
                 with contextlib.suppress(Refusal):
                     subject.run.versions = worker.ask("imported_versions") | subject.run.versions
 
@@ -120,7 +131,7 @@ class Session:
         listing: dict[tuple[str, str], Listed] = {}
         for file in subject.files if devices else ():
             try:
-                declared = [Listed(file=str(file), **each) for each in worker.ask("load", file=str(file))]
+                selected = self._selected(worker, file, devices)
             except Refusal as refusal:
                 status = "error" if refusal.status == "missing" else refusal.status
                 subject.run.cases.append(
@@ -133,17 +144,35 @@ class Session:
                     )
                 )
                 continue
-            for listed in declared:
-                if listed.device in devices and self._options.selects(listed.name, listed.device):
-                    if twin := listing.get((listed.name, listed.device)):
-                        both = f"{Path(twin.file).name} and {file.name}"
-                        raise UsageError(f"{both} both declare {listed.name}; rename one with name=")
-                    listing[listed.name, listed.device] = listed
+            for listed in selected:
+                if twin := listing.get((listed.name, listed.device)):
+                    both = f"{Path(twin.file).name} and {file.name}"
+                    raise UsageError(f"{both} both declare {listed.name}; rename one with name=")
+                listing[listed.name, listed.device] = listed
+        for file in subject.former_files:
+            with contextlib.suppress(Refusal):
+                for listed in self._selected(worker, file, devices):
+                    listing.setdefault((listed.name, listed.device), listed)
         return listing
+
+    def _selected(self, worker: Worker, file: Path, devices: Sequence[str]) -> list[Listed]:
+        declared = [Listed(file=str(file), **each) for each in worker.ask("load", file=str(file))]
+        return [
+            each
+            for each in declared
+            if each.device in devices and self._options.selects(each.name, each.device)
+        ]
 
     def _measure(self, key: tuple[str, str]) -> Iterator[tuple[Run, CaseResult]]:
         present = [
-            (subject.run, Side(worker=worker, listed=listing[key], time_peers=subject.time_peers))
+            (
+                subject.run,
+                Side(
+                    worker=worker,
+                    listed=listing[key],
+                    time_peers=subject.time_peers and not self._options.no_peers,
+                ),
+            )
             for subject, worker, listing in zip(self._subjects, self._workers, self._listings, strict=True)
             if key in listing
         ]

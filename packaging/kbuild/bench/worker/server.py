@@ -127,7 +127,8 @@ class Server:
         benchmark, params = self._files[file][name, device]
         self._case = case = Case(device)
         self.begin("forward")
-        gc.collect(1)
+        gc.collect()
+        torch.cuda.empty_cache()  # For peers with their own allocators, and a second worker.
         random.seed(0)
         torch.manual_seed(0)
         if "numpy" in sys.modules:
@@ -235,6 +236,7 @@ def serve(requests: IO[str], replies: IO[str]) -> None:
     faulthandler.enable()
     sys.dont_write_bytecode = True  # The project's tree stays as it is.
     host.settle_malloc()
+    gc.freeze()  # So that collecting between cases does not walk all of torch.
     server = Server()
     for line in requests:
         request, arguments = json.loads(line)
