@@ -13,10 +13,16 @@ from kbuild.bench import sampling
 from kbuild.bench.channel import Interpreter, Refusal, Worker
 from kbuild.bench.results import CaseResult, Device, Run, rounded
 from kbuild.bench.sampling import Listed, Side
-from kbuild.errors import MachineError, UsageError
+from kbuild.errors import MachineError, NotApplicableError, UsageError
 
 # A device that does the control work at under this share of its usual speed is throttled or shared.
 THROTTLED_BELOW = 0.75
+
+
+class NoCasesError(NotApplicableError):
+    """It skips one target among several, and is bad usage if nothing else is left."""
+
+    exit_code = UsageError.exit_code
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +101,7 @@ class Session:
                     " matches -k " + " or ".join(self._options.keywords) if self._options.keywords else ""
                 )
                 devices = " or ".join(self._subjects[0].run.devices)
-                raise UsageError(f"no benchmark case for {devices}{wanted}")
+                raise NoCasesError(f"no benchmark case for {devices}{wanted}")
             for done, key in enumerate(keys, 1):
                 for run, result in self._measure(key):
                     run.cases.append(result)

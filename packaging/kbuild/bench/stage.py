@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kbuild import cache, process, progress
+from kbuild import cache, manifest, process, progress
 from kbuild.bench import figures, store
 from kbuild.bench.channel import Interpreter
 from kbuild.bench.interleaving import interleave
@@ -65,7 +65,11 @@ class Bench:
     baseline_runs: list[Run] = field(default_factory=list)
 
     def time(self, records: Sequence[Record]) -> None:
+        stored = manifest.read_manifest(self.pipeline.out)
         for record in records:
+            # A record chosen for an environment starts afresh, and saving it must not erase its tests.
+            if (known := stored.find(record.id)) and known.artifact == record.artifact:
+                record.imported, record.tested = known.imported, known.tested
             log = fresh_log(self.pipeline.out, record.id, "bench")
             with self.pipeline.stage(record, "benchmarked", "benchmarking", log):
                 run = self._run(record, log)
@@ -147,20 +151,26 @@ class Bench:
             )
 
 
-def bench_stage(pipeline: Pipeline, records: Sequence[Record]) -> list[Run]:
-    """What `kbuild run` does after the tests. A target that has not changed keeps its results."""
-    if not project_benchmarks(pipeline.source, pipeline.settings):
-        return []
+def _still_valid(pipeline: Pipeline) -> list[Run]:
+    """Stored results of the targets that have not changed since."""
     unchanged = {
-        each.id for each in records if each.id in pipeline.reused and each.benchmarked.status == "passed"
+        record.id
+        for record in pipeline.records
+        if record.id in pipeline.reused and record.benchmarked.status == "passed"
     }
     stored = store.load(pipeline.out) if unchanged and (pipeline.out / store.FILE_NAME).exists() else []
-    bench = Bench(
-        pipeline, pipeline.out, runs=[run for run in stored if run.target in unchanged and run.whole]
-    )
+    return [run for run in stored if run.target in unchanged and run.whole and not run.failures()]
+
+
+def bench_stage(pipeline: Pipeline, options: Options) -> list[Run]:
+    """What `kbuild run` does after the tests, for the targets that load and have not failed them."""
+    if not project_benchmarks(pipeline.source, pipeline.settings):
+        return []
+    bench = Bench(pipeline, pipeline.out, options, runs=[] if options.keywords else _still_valid(pipeline))
     pending = []
-    for record in records:
-        if record.imported.status != "passed" or any(run.target == record.id for run in bench.runs):
+    for record in pipeline.records:
+        is_sound = record.imported.status == "passed" and record.tested.status != "failed"
+        if not is_sound or any(run.target == record.id for run in bench.runs):
             continue
         if record.accel != "cpu" and not has_gpu_driver():
             with pipeline.stage(record, "benchmarked", "benchmarking"):

@@ -1,6 +1,7 @@
 """`kbuild bench`."""
 
 import dataclasses
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from kbuild import progress
+from kbuild import manifest, progress
 from kbuild.bench import figures, history, store
 from kbuild.bench.channel import Interpreter
 from kbuild.bench.comparison import compare
@@ -26,7 +27,18 @@ from kbuild.files import write_atomically
 if TYPE_CHECKING:
     from kbuild.pipeline import Pipeline
 
-_SECONDS = {"type": click.FloatRange(min=0, max=86_400, min_open=True), "metavar": "SECONDS"}
+_SECONDS = click.FloatRange(min=0, max=86_400, min_open=True)
+keywords_option = click.option(
+    "-k", "keywords", multiple=True, metavar="WORD", help="Only benchmarks so named. Repeatable."
+)
+time_option = click.option(
+    "--time",
+    "seconds",
+    type=_SECONDS,
+    default=Options.seconds,
+    metavar="SECONDS",
+    help="Most sampling for one benchmark case. Default: 1.",
+)
 
 
 def print_runs(runs: Sequence[Run]) -> None:
@@ -85,9 +97,9 @@ def _time_in_place(
     run.raise_failures()
 
 
-def _artifacts(project: str | None, folder: Path, flags: dict[str, Any], refresh: bool) -> "Pipeline":
+def _artifacts(project: str | None, folder: Path, against: str | None, flags: dict[str, Any]) -> "Pipeline":
     """The artifacts in `folder`, built first if there are none."""
-    from kbuild.bench.stage import project_benchmarks
+    from kbuild.bench.stage import project_benchmarks, source_at
     from kbuild.cli.build import build
     from kbuild.cli.test import open_artifacts
     from kbuild.project.source import Source, open_project
@@ -98,9 +110,18 @@ def _artifacts(project: str | None, folder: Path, flags: dict[str, Any], refresh
             where = source.project / settings.benchmarks if source else "sight; give PROJECT"
             raise UsageError(f"There is no bench_*.py that imports kbuild.bench in {where}.")
 
-    if refresh or (not any(folder.glob("*.whl")) and not any(folder.rglob("*.conda"))):
-        require_benchmarks(open_project(project or ".", offline=options.settings_from(flags, None).offline))
-        return build(project or ".", folder, flags, False)
+    # "This code against that commit" must not time whatever an earlier build left behind.
+    is_default = click.get_current_context().get_parameter_source("artifacts") is ParameterSource.DEFAULT
+    if (against and is_default) or not any([*folder.glob("*.whl"), *folder.rglob("*.conda")]):
+        current = open_project(project or ".", offline=options.settings_from(flags, None).offline)
+        require_benchmarks(current)
+        if against and not _holds_artifacts(against):
+            source_at(current, against)  # A mistyped name should not cost a build.
+        pipeline = build(project or ".", folder, flags, False)
+        if not any(record.artifact for record in pipeline.records):
+            pipeline.raise_first_error()
+        pipeline.records = [record for record in pipeline.records if record.artifact]
+        return pipeline
     pipeline = open_artifacts(project, folder, flags)
     require_benchmarks(source := pipeline.source)
     built_from = {record.provenance.commit for record in pipeline.records if record.provenance}
@@ -109,16 +130,19 @@ def _artifacts(project: str | None, folder: Path, flags: dict[str, Any], refresh
     return pipeline
 
 
+def _holds_artifacts(against: str) -> bool:
+    return os.path.isfile(os.path.join(against, manifest.FILE_NAME))
+
+
 def _baseline(against: str, pipeline: "Pipeline", flags: dict[str, Any]) -> "Pipeline":
     from kbuild.artifacts import select_artifacts
     from kbuild.bench.stage import BASELINE_FOLDER, source_at
-    from kbuild.manifest import FILE_NAME
     from kbuild.pipeline import Pipeline
     from kbuild.plan import Cell, Plan
     from kbuild.target import Target
 
     assert pipeline.source is not None
-    if (Path(against) / FILE_NAME).is_file():
+    if _holds_artifacts(against):
         same_targets = {"only": tuple(record.id for record in pipeline.records)}
         settings = options.settings_from(flags | same_targets, pipeline.source.project)
         baseline = Pipeline(None, settings, Path(against), pipeline.environment)
@@ -139,7 +163,7 @@ def _baseline(against: str, pipeline: "Pipeline", flags: dict[str, Any]) -> "Pip
 @click.argument("project", required=False)
 @options.from_option
 @click.option("--out", type=options.FOLDER, help="Where results and reports go. Default: the --from folder.")
-@click.option("-k", "keywords", multiple=True, metavar="WORD", help="Only cases so named. Repeatable.")
+@keywords_option
 @click.option("--against", metavar="REF", help="Compare with this commit, or with a folder of artifacts.")
 @threshold_option
 @click.option(
@@ -149,8 +173,10 @@ def _baseline(against: str, pipeline: "Pipeline", flags: dict[str, Any]) -> "Pip
     type=click.Choice(["cpu", "cuda"]),
     help="Repeatable. Default: the GPU if there is one.",
 )
-@click.option("--time", "seconds", default=Options.seconds, help="Most sampling for one case.", **_SECONDS)
-@click.option("--timeout", default=Options.timeout, help="When a call counts as hung.", **_SECONDS)
+@time_option
+@click.option(
+    "--timeout", default=Options.timeout, type=_SECONDS, metavar="SECONDS", help="When a call has hung."
+)
 @click.option("--no-peers", is_flag=True, help="Time only the project's own backends.")
 @click.option(
     "--peers",
@@ -188,19 +214,13 @@ def command(
 
     out = out or artifacts
     require_writable(out)
-    # "This code against that commit" must not time whatever an earlier build left behind.
-    refresh = (
-        bool(against)
-        and click.get_current_context().get_parameter_source("artifacts") is ParameterSource.DEFAULT
-    )
     with showing_progress():
-        pipeline = _artifacts(project, artifacts, flags, refresh)
-        pipeline.records = [record for record in pipeline.records if record.artifact] or pipeline.records
-        if not any(record.artifact for record in pipeline.records):
-            pipeline.raise_first_error()
+        pipeline = _artifacts(project, artifacts, against, flags)
         bench = Bench(pipeline, out, chosen, _baseline(against, pipeline, flags) if against else None)
         bench.time(pipeline.records)
 
+    if not bench.runs and not pipeline.errors:
+        raise UsageError(f"Nothing was timed: {pipeline.records[0].benchmarked.detail}.")
     codes = [error.exit_code for _, error in pipeline.errors]
     if bench.baseline_runs:
         comparison = compare(bench.baseline_runs, bench.runs, chosen.threshold)

@@ -49,7 +49,7 @@ def write_bundle(
                 own = settings.for_target(record.target)
                 base = environment or provision(record.target, own)
                 supply = Supply(own, [dependency_folder(out, record.built_by)])
-                wanted = needed_by(out / record.artifact.file, base, for_tests=True)
+                wanted = needed_by(out / record.artifact.file, base, for_tests=True) + own.bench_requires
                 _download(
                     wanted + (suite.requirements(own) if suite else []), base, supply, out / BUNDLED_WHEELS
                 )
