@@ -71,6 +71,8 @@ def duration(microseconds: float | None) -> str:
 
 
 def memory(size: float | None) -> str:
+    if size == 0:
+        return "0"
     return _scaled(None if size is None else size / 1024, 1024, ("KiB", "MiB", "GiB"))
 
 

@@ -29,7 +29,7 @@ class NoCasesError(NotApplicableError):
 class Options:
     keywords: Sequence[str] = ()
     devices: Sequence[str] = ()  # By default the GPU if there is one, or else the CPU.
-    seconds: float = 1.0
+    seconds: float = 0.5
     timeout: float = 120.0
     no_peers: bool = False
     peer_folders: Sequence[str] = ()

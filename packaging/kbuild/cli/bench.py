@@ -37,7 +37,7 @@ time_option = click.option(
     type=_SECONDS,
     default=Options.seconds,
     metavar="SECONDS",
-    help="Most sampling for one benchmark case. Default: 1.",
+    help="Most sampling for one benchmark case. Default: 0.5.",
 )
 
 
