@@ -32,21 +32,17 @@ class Backend:
         self._scripts = declared.script_text(project)
         self._is_setuptools = self._system.build_backend.startswith("setuptools")
         self.notes: list[str] = []
-        self.wanted = self._first_requirements()
-        self.environment = overlays.with_packages(base, self.wanted, supply)
+        self.wanted: list[str] = []
+        self._add(self._first_requirements())
 
     def _first_requirements(self) -> list[str]:
         settings = self._supply.settings
         wanted = self._without_torch([*self._system.requires, *settings.build_requires])
         wanted += self._supply.built_pins()
         if self._is_setuptools:
-            # Before 70.1, setuptools leaves `bdist_wheel` to the wheel package.
-            wanted += [
-                "setuptools",
-                *["wheel"] * bool(requirements.unsatisfied(["setuptools>=70.1"], self._base)),
-            ]
+            wanted.append("setuptools")
             if numbers(self._base.require_torch().version) < (2, 3):
-                wanted.append(known_modules("build")["pkg_resources"])  # torch's own cpp_extension needs it.
+                wanted.append("setuptools<70")  # Its cpp_extension imports pkg_resources.packaging.
         # Without ninja a build is slower, but no less right.
         return wanted if settings.offline else [*wanted, "ninja"]
 
@@ -68,6 +64,10 @@ class Backend:
     def _add(self, wanted: Sequence[str]) -> None:
         self.wanted += wanted
         self.environment = overlays.with_packages(self._base, self.wanted, self._supply)
+        # Before 70.1, setuptools leaves `bdist_wheel` to the wheel package.
+        is_old = self._is_setuptools and requirements.unsatisfied(["setuptools>=70.1"], self.environment)
+        if is_old and "wheel" not in self.wanted:
+            self._add(["wheel"])
 
     def _supply_missing_module(self) -> bool:
         """Add what the failed script tried to import, if it is well known and not yet tried."""
@@ -76,6 +76,9 @@ class Backend:
         if not requirement or requirement in self.wanted:
             return False
         self.notes.append(f"added {requirement}: the build script imports {missing[-1]} without declaring it")
+        self._log.write_text(
+            f"kbuild: {self.notes[-1]}\n"
+        )  # That failure must not be blamed for a later one.
         self._add([requirement])
         return True
 
