@@ -4,8 +4,6 @@ import hashlib
 import io
 import json
 import os
-import subprocess
-import sys
 import tarfile
 import threading
 import zipfile
@@ -13,11 +11,12 @@ from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+from harness import PYTHON, Kbuild
+
 from kbuild import manifest
 from kbuild.manifest import Artifact, Provenance, Record, Stage
 from kbuild.target import Target
 
-PYTHON = "{}.{}".format(*sys.version_info)
 PLATFORM = "manylinux_2_28_x86_64"
 
 
@@ -106,14 +105,8 @@ def add_build(
 def kbuild(*arguments, status=0, cwd=None, **variables):
     """Run the command line, with none of the caller's credentials or CI variables."""
     prefixes = ("GH_", "GITHUB_", "TWINE_", "ANACONDA_", "BINSTAR_")
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
-    inherited["PYTHONPATH"] = os.path.dirname(os.path.dirname(manifest.__file__))
-    command = [sys.executable, "-m", "kbuild", *map(str, arguments)]
-    variables = {name: str(value) for name, value in variables.items()}
-    done = subprocess.run(command, env=inherited | variables, cwd=cwd, capture_output=True, text=True)
-    assert done.returncode == status, done.stdout + done.stderr
-    assert "Traceback" not in done.stderr
-    return done
+    dropped = {name: None for name in os.environ if name.startswith(prefixes)}
+    return Kbuild(cwd)(*arguments, status=status, env=dropped | variables)
 
 
 def publish(dist, *arguments, **options):
@@ -143,7 +136,7 @@ def serving(folder, requests=None):
         yield f"http://127.0.0.1:{server.server_port}"
 
 
-def snapshot(folder):
+def contents_and_times(folder):
     return {
         path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()
     }

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from harness import REPOSITORY
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
@@ -23,7 +24,6 @@ from kbuild.settings import CiSettings, Settings
 from kbuild.target import Target
 from kbuild.versions import load_versions
 
-ROOT = Path(__file__).parents[2]
 EVERYTHING = """
 python = ["3.11", "3.12"]
 torch = ["2.10", "2.11"]
@@ -85,9 +85,9 @@ def test_the_workflows_pass_actionlint_and_zizmor(tmp_path, settings):
 
 
 def test_this_repositorys_workflows_are_current_and_clean():
-    kbuild("ci", "github", "kernels_py", "--check", cwd=ROOT)
-    lint(ROOT)
-    assert workflows.ACTIONS["uv"] in (ROOT / ".github/actions/kbuild/action.yml").read_text()
+    kbuild("ci", "github", "kernels_py", "--check", cwd=REPOSITORY)
+    lint(REPOSITORY)
+    assert workflows.ACTIONS["uv"] in (REPOSITORY / ".github/actions/kbuild/action.yml").read_text()
 
 
 def test_privileges_go_only_where_they_are_needed(tmp_path):

@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from published import PYTHON, kbuild, serving
+from harness import PROJECTS, PYTHON, REPOSITORY, commit_all, git
+from published import kbuild, serving
 from stand_in_actions import INPUTS, write_action
 from stand_in_hosts import TOKEN, github_on_this_machine
 
@@ -20,7 +21,6 @@ from kbuild.settings import Settings
 
 pytestmark = pytest.mark.full
 
-ROOT = Path(__file__).parents[2]
 SETTINGS = f'python = "{PYTHON}"\ntorch = "2.13"\naccel = "cpu"\ntorch-index = ""\n'
 SORT_TEST = """
 import torch
@@ -42,24 +42,13 @@ def ones(case, size):
 """
 
 
-def git(folder, *arguments):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@invalid"]
-    return subprocess.check_output(["git", *identity, *arguments], cwd=folder, text=True).strip()
-
-
-def commit(project):
-    git(project, "add", "--all")
-    git(project, "commit", "-qm", "Change")
-    return git(project, "rev-parse", "HEAD")
-
-
 @pytest.fixture
 def kbuild_source(tmp_path):
     copy = tmp_path / "kbuild"
     for folder in ("packaging", ".github"):
-        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(REPOSITORY / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, copy)
+        shutil.copy(REPOSITORY / name, copy)
     return copy
 
 
@@ -122,7 +111,7 @@ def test_a_tag_takes_somebody_elses_project_from_plan_to_pip_install(act, github
     # Its own tests need a package that is only in git.
     (project / "checks").mkdir()
     (project / "checks/test_sort.py").write_text(SORT_TEST)
-    commit(project)
+    commit_all(project)
     output = act(project, "kbuild-release", "push", {"ref": "refs/tags/v1.0"})
     assert "1 planned, 1 built, 1 tested, 1 published, 0 failed" in output
     assert github.page_builds == 1
@@ -135,9 +124,9 @@ def test_a_tag_takes_somebody_elses_project_from_plan_to_pip_install(act, github
 
 
 def test_a_tag_with_failing_tests_publishes_nothing(act, github, kbuild_source, tmp_path):
-    project = with_workflows(ROOT / "tests/projects/plain", tmp_path, SETTINGS, kbuild_source)
+    project = with_workflows(PROJECTS / "plain", tmp_path, SETTINGS, kbuild_source)
     (project / "tests/test_broken.py").write_text("def test_broken():\n    assert 1 == 2\n")
-    commit(project)
+    commit_all(project)
     output = act(project, "kbuild-release", "push", {"ref": "refs/tags/v1.0"}, succeeds=False)
     assert "1 planned, 1 built, 0 tested, 0 published, 1 failed" in output
     assert "To repeat it: kbuild test . --only" in output
@@ -146,19 +135,19 @@ def test_a_tag_with_failing_tests_publishes_nothing(act, github, kbuild_source, 
 
 def test_a_tag_builds_tests_and_releases_a_conda_package(act, github, kbuild_source, tmp_path):
     settings = SETTINGS + 'format = "conda"\n[publish]\nto = "github-release"'
-    project = with_workflows(ROOT / "tests/projects/plain", tmp_path, settings, kbuild_source)
-    commit(project)
+    project = with_workflows(PROJECTS / "plain", tmp_path, settings, kbuild_source)
+    commit_all(project)
     assert "1 tested, 1 published" in act(project, "kbuild-release", "push", {"ref": "refs/tags/v1.0"})
     assert len([name for name in github.assets if name.endswith(".conda")]) == 1
 
 
 def test_a_pull_request_is_compared_with_its_base(act, kbuild_source, tmp_path):
-    project = with_workflows(ROOT / "tests/projects/plain", tmp_path, SETTINGS, kbuild_source)
+    project = with_workflows(PROJECTS / "plain", tmp_path, SETTINGS, kbuild_source)
     (project / "benchmarks").mkdir()
     (project / "benchmarks/bench_ones.py").write_text(BENCHMARK)
-    base = commit(project)
+    base = commit_all(project)
     (project / "NEWS").write_text("A change")
-    head = commit(project)
+    head = commit_all(project)
     request = {
         "number": 1,
         "base": {"sha": base, "ref": "main"},
@@ -173,7 +162,7 @@ def test_a_pull_request_is_compared_with_its_base(act, kbuild_source, tmp_path):
 
 
 def test_the_composite_action_installs_kbuild_and_passes_arguments_as_text(act, tmp_path):
-    project = Path(shutil.copytree(ROOT / "tests/projects/plain", tmp_path / "repository/my $(project)"))
+    project = Path(shutil.copytree(PROJECTS / "plain", tmp_path / "repository/my $(project)"))
     inputs = {
         "command": "plan",
         "project": project.name,
@@ -188,6 +177,5 @@ def test_the_composite_action_installs_kbuild_and_passes_arguments_as_text(act, 
     workflow.write_text(
         json.dumps({"on": "push", "jobs": {"own": {"runs-on": "ubuntu-24.04", "steps": steps}}})
     )
-    git(project.parent, "init", "-q")
-    commit(project.parent)
+    commit_all(project.parent)
     assert "torch2.10-cpu-wheel" in act(project.parent, "own", "push", {})

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 import uv
 from browser import open_page
+from harness import PYTHON, git
 from published import (
-    PYTHON,
     add_build,
+    contents_and_times,
     publish,
     serving,
-    snapshot,
     write_conda_package,
     write_wheel,
 )
@@ -175,27 +175,27 @@ def test_a_stable_abi_wheel_is_stored_once_and_listed_for_every_torch_above_its_
 def test_a_dry_run_changes_nothing_and_a_second_run_touches_nothing(dist, site):
     add_build(dist)
     add_build(dist, format="conda")
-    before = snapshot(dist)
+    before = contents_and_times(dist)
     plan = json.loads(publish(dist, "--to", site, "--dry-run", "--json").stdout)
     assert [row["status"] for row in plan["artifacts"]] == ["would publish"] * 2
     assert not site.exists()
-    assert snapshot(dist) == before
+    assert contents_and_times(dist) == before
 
     assert "licence of demo-ops: MIT" in publish(dist, "--to", site).stderr
     assert [record.published for record in manifest.read_manifest(dist).targets] == [[str(site)]] * 2
-    first = snapshot(site)
+    first = contents_and_times(site)
     assert publish(dist, "--to", site).stdout.count("already there") == 2
-    assert snapshot(site) == first
+    assert contents_and_times(site) == first
 
 
 def test_a_published_file_is_never_replaced(dist, site):
     add_build(dist)
     publish(dist, "--to", site)
-    first = snapshot(site)
+    first = contents_and_times(site)
     add_build(dist, code="# changed")
     add_build(dist, "2.12")
     assert "with different bytes" in publish(dist, "--to", site, status=1).stderr
-    assert snapshot(site) == first
+    assert contents_and_times(site) == first
 
 
 def test_earlier_releases_stay_and_better_results_lift_a_label(dist, site, tmp_path):
@@ -275,7 +275,7 @@ def test_a_run_cut_short_at_any_write_leaves_no_broken_link_and_resumes(dist, tm
     def run(site):
         with planned(dist, Settings(publish=PublishSettings(to=[str(site)]))) as ([delivery], _):
             deliver(dist, delivery)
-        return {path.relative_to(site): content for path, (content, _) in snapshot(site).items()}
+        return {path.relative_to(site): content for path, (content, _) in contents_and_times(site).items()}
 
     whole = run(tmp_path / "whole")
     write = folder_module.write_atomically
@@ -308,23 +308,19 @@ def test_provenance_names_the_build_and_hides_the_builder(dist, site):
 
 
 def test_a_branch_keeps_earlier_releases_and_whatever_else_it_holds(dist, tmp_path):
-    def git(*arguments, cwd=tmp_path):
-        identity = ["-c", "user.name=test", "-c", "user.email=test@invalid"]
-        return subprocess.check_output(["git", *identity, *arguments], cwd=cwd, text=True).split()
-
     remote, docs = tmp_path / "remote.git", tmp_path / "docs"
-    git("init", "-q", "--bare", remote)
-    git("init", "-q", docs)
+    git(tmp_path, "init", "-q", "--bare", remote)
+    git(tmp_path, "init", "-q", docs)
     (docs / "index.html").write_text("my docs")
     (docs / ".gitignore").write_text("*.whl\n")
-    git("add", ".", cwd=docs)
-    git("commit", "-qm", "Docs", cwd=docs)
-    git("push", "-q", remote, "HEAD:refs/heads/pages", cwd=docs)
+    git(docs, "add", ".")
+    git(docs, "commit", "-qm", "Docs")
+    git(docs, "push", "-q", remote, "HEAD:refs/heads/pages")
     destination = f"git+{remote.as_uri()}@pages#subdirectory=wheels"
     for version in ("1.0", "1.1", "1.1"):
         add_build(dist, version=version)
         publish(dist, "--to", destination)
-    files = git("ls-tree", "-r", "--name-only", "pages", cwd=remote)
+    files = git(remote, "ls-tree", "-r", "--name-only", "pages").split()
     assert len([file for file in files if file.endswith(".whl")]) == 2
     assert {"index.html", "wheels/index.html"} <= set(files)
-    assert git("rev-list", "--count", "pages", cwd=remote) == ["3"]
+    assert git(remote, "rev-list", "--count", "pages") == "3"
