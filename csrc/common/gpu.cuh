@@ -47,6 +47,19 @@ inline void fill_bytes(void* memory, int byte, int64_t count, Stream stream) {
   if (count > 0) check(KP_GPU(MemsetAsync)(memory, byte, count, native(stream)));
 }
 
+// While a graph is being captured, the host cannot wait for a result.
+inline bool is_capturing(Stream stream) {
+  KP_GPU(StreamCaptureStatus) status;
+  check(KP_GPU(StreamIsCapturing)(native(stream), &status));
+  return status != KP_GPU(StreamCaptureStatusNone);
+}
+
+// Waits for the stream.
+inline void copy_to_host(void* to, const void* from, int64_t bytes, Stream stream) {
+  check(KP_GPU(MemcpyAsync)(to, from, bytes, KP_GPU(MemcpyDeviceToHost), native(stream)));
+  check(KP_GPU(StreamSynchronize)(native(stream)));
+}
+
 struct Grid {
   dim3 blocks, threads;
   size_t shared_bytes = 0;
