@@ -11,8 +11,16 @@ using namespace gpu;
 
 constexpr int kThreads = 256, kSmallTeam = 4, kBlockTeam = 512;
 
-// The most pixels for the two smaller teams. Past these, one sphere would hold up a whole launch.
-constexpr int kSmallPixels = 144, kWavePixels = 4096;
+// The kernels of the two smaller teams mostly wait for memory, so more waves help, at the price of registers.
+constexpr int kTeamsThreads = 128;
+template <class T, int kChannels>
+constexpr int kResidentBlocks = sizeof(T) * kChannels == 16 ? 5 : 3;
+
+// The most pixels for each class of sphere. A wave would take too long over a large one, unless there are so
+// many that they fill the device; then it is the more efficient team.
+enum Queue { kMedium, kLarge, kHuge, kQueues };
+constexpr int kSmallPixels = 144, kMediumPixels = 4096, kLargePixels = 65536;
+constexpr uint32_t kManyLarge = 4096;
 
 constexpr int kCameraSpheres = 2048, kMaxCameraBlocks = 512;  // for a block, and for an image
 
@@ -20,16 +28,15 @@ template <class T>
 struct Temporaries {
   Cells cells;
   PixelSummary<T>* pixels;
-  uint32_t* queued;  // the number for waves, and that for blocks
-  uint32_t* queue;   // those for waves from the front, those for blocks from the back
-  T* lens;           // each sphere's gradient by the lens, if the camera's is wanted
+  uint32_t *lengths, *queues;  // of each Queue
+  T* lens;                     // each sphere's gradient by the lens, if the camera's is wanted
 };
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     summarise_cells(Scene<T> scene, Backward<T> grads, Temporaries<T> temp) {
   __shared__ int32_t wave_stops[kThreads / kMinWave];
-  if (grid_thread() < 2) temp.queued[grid_thread()] = 0;
+  if (grid_thread() < kQueues) temp.lengths[grid_thread()] = 0;
   const Cells& cells = temp.cells;
   for (int64_t cell = blockIdx.x; cell < scene.batch * cells.rows * cells.columns; cell += gridDim.x) {
     const int64_t line = cell / cells.columns, image = line / cells.rows;
@@ -89,6 +96,27 @@ struct Subject {
         box(bounds(scene, scene.views[image], sphere)) {}
 };
 
+template <class T, int kChannels>
+struct PixelData {
+  PixelSummary<T> summary;
+  T incoming[kChannels];
+};
+
+// With `packs`, the channels lie in aligned fours.
+template <int kChannels, class T>
+KP_DEVICE PixelData<T, kChannels> load_pixel(const PixelSummary<T>* summary, const T* grad, int channels,
+                                             bool packs) {
+  PixelData<T, kChannels> data{*summary};
+#pragma unroll
+  for (int c = 0; c < kChannels; c += 4) {
+    Pack<T, 4> four = {};
+    if (packs && c < channels) four = *reinterpret_cast<const Pack<T, 4>*>(grad + c);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) data.incoming[c + i] = !packs && c + i < channels ? grad[c + i] : four[i];
+  }
+  return data;
+}
+
 // The team moves over the sphere's box as a patch kPatchWidth wide, once for every kChannels channels.
 template <int kChannels, int kTeam, int kPatchWidth, class T>
 KP_DEVICE void differentiate(const Scene<T>& scene, const Backward<T>& grads, const Temporaries<T>& temp,
@@ -103,27 +131,33 @@ KP_DEVICE void differentiate(const Scene<T>& scene, const Backward<T>& grads, co
     T colour[kChannels], colour_sum[kChannels] = {};
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) colour[c] = c < channels ? scene.colours[colour_slot + c] : 0;
-    const bool packs = scene.channels % 4 == 0 && is_aligned(grads.grad_image, sizeof(Pack<T, 4>));
+    const bool packs =
+        kChannels > 4 && scene.channels % 4 == 0 && is_aligned(grads.grad_image, sizeof(Pack<T, 4>));
 
     const auto visit = [&](const Box& part) {
-      // One loop, not two, so that the teams of a wave do not wait for each other at the end of every row.
+      const int64_t corner = scene.pixel_at(subject.image, 0, part.y0);
+      const auto load = [&](int x, int y) {
+        const int64_t pixel = corner + ((y - part.y0) * scene.width + x);
+        return load_pixel<kChannels>(temp.pixels + pixel, grads.grad_image + pixel * scene.channels + first,
+                                     channels, packs);
+      };
       const int x0 = part.x0 + member % kPatchWidth;
-      for (int x = x0, y = x0 < part.x1 ? part.y0 + member / kPatchWidth : part.y1; y < part.y1;) {
-        const int64_t pixel = scene.pixel_at(subject.image, x, y);
-        PixelSummary<T> summary = temp.pixels[pixel];
-        if (first > 0) summary.response = 0;
-        const T* grad = grads.grad_image + pixel * scene.channels + first;
-        T incoming[kChannels];
-#pragma unroll
-        for (int c = 0; c < kChannels; c += 4) {
-          Pack<T, 4> four = {};
-          if (packs && c < channels) four = *reinterpret_cast<const Pack<T, 4>*>(grad + c);
-#pragma unroll
-          for (int i = 0; i < 4; ++i) incoming[c + i] = !packs && c + i < channels ? grad[c + i] : four[i];
-        }
-        add_pixel(view, subject.sphere, colour, kChannels, T(x), T(y), summary, incoming, sum, colour_sum);
+      int x = x0, y = part.y0 + member / kPatchWidth;
+      if (x >= part.x1 || y >= part.y1) return;
+      // One loop, not two, so that the teams of a wave do not wait for each other at the end of every row.
+      // Where registers allow, the next pixel is loaded during the work on this one.
+      constexpr bool kLoadsAhead = sizeof(T) * kChannels == 16;
+      PixelData<T, kChannels> next;
+      if (kLoadsAhead) next = load(x, y);
+      while (y < part.y1) {
+        PixelData<T, kChannels> pixel = kLoadsAhead ? next : load(x, y);
+        const T column = x, row = y;
         x += kPatchWidth;
         if (x >= part.x1) x = x0, y += kTeam / kPatchWidth;
+        if (kLoadsAhead && y < part.y1) next = load(x, y);
+        if (first > 0) pixel.summary.response = 0;
+        add_pixel(view, subject.sphere, colour, kChannels, column, row, pixel.summary, pixel.incoming, sum,
+                  colour_sum);
       }
     };
     if constexpr (kTeam == kSmallTeam) {
@@ -145,16 +179,18 @@ KP_DEVICE void differentiate(const Scene<T>& scene, const Backward<T>& grads, co
   if (grads.cameras) temp.lens[subject.slot] = inputs[kLens];
 }
 
-// Places in a queue for the lanes that want one, for one atomic addition a wave.
-KP_DEVICE uint32_t reserve(uint32_t* queued, bool wanted) {
+// One atomic addition serves a wave. A queue has room for `slots`.
+template <class T>
+KP_DEVICE void enqueue(const Temporaries<T>& temp, int64_t slots, Queue queue, uint32_t slot, bool wanted) {
   const LaneMask lanes = ballot(wanted);
-  if (lanes == 0) return 0;
-  const uint32_t first = lane_index() == 0 ? atomic_add(queued, count_lanes(lanes)) : 0;
-  return shuffle(first, 0) + count_lanes(lanes & lanes_below());
+  if (lanes == 0) return;
+  const uint32_t first =
+      shuffle(lane_index() == 0 ? atomic_add(temp.lengths + queue, count_lanes(lanes)) : 0, 0);
+  if (wanted) temp.queues[queue * slots + first + count_lanes(lanes & lanes_below())] = slot;
 }
 
 template <class T, int kChannels>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kTeamsThreads, (kResidentBlocks<T, kChannels>))
     differentiate_small(Scene<T> scene, Backward<T> grads, Temporaries<T> temp) {
   const int64_t slots = scene.batch * scene.spheres;
   const int member = threadIdx.x % kSmallTeam;
@@ -172,30 +208,39 @@ __global__ void __launch_bounds__(kThreads)
                                   [&](const Box& part) { reached += part.area(); });
     }
     if (!exists || subject.box.area() > kSmallPixels) subject.box = {};
-    reached = wave_sum(reached, kSmallTeam);
-    const bool for_block = member == 0 && reached > kWavePixels,
-               for_wave = member == 0 && reached > 0 && !for_block;
-    const uint32_t wave_place = reserve(temp.queued, for_wave),
-                   block_place = reserve(temp.queued + 1, for_block);
-    if (for_wave || for_block) temp.queue[for_wave ? wave_place : slots - 1 - block_place] = subject.slot;
+    if (any_lane(reached > 0)) {
+      reached = wave_sum(reached, kSmallTeam);
+      const Queue own = reached <= kMediumPixels ? kMedium : reached <= kLargePixels ? kLarge : kHuge;
+      for (int queue = 0; queue < kQueues; ++queue) {
+        enqueue(temp, slots, Queue(queue), subject.slot, member == 0 && reached > 0 && own == queue);
+      }
+    }
     differentiate<kChannels, kSmallTeam, 2>(scene, grads, temp, subject, exists && reached == 0);
   }
 }
 
+// Team `team` of `teams` takes its share of its own queue, and of the large spheres if they fall to it.
+template <int kChannels, int kTeam, int kPatchWidth, class T>
+KP_DEVICE void drain(const Scene<T>& scene, const Backward<T>& grads, const Temporaries<T>& temp, Queue own,
+                     int64_t team, int64_t teams) {
+  const int64_t slots = scene.batch * scene.spheres;
+  const uint32_t large = (temp.lengths[kLarge] >= kManyLarge) == (own == kMedium) ? temp.lengths[kLarge] : 0;
+  for (int64_t place = team; place < large + temp.lengths[own]; place += teams) {
+    const uint32_t slot = temp.queues[place < large ? kLarge * slots + place : own * slots + place - large];
+    differentiate<kChannels, kTeam, kPatchWidth>(scene, grads, temp, Subject<T>(scene, grads, slot), true);
+  }
+}
+
+template <class T, int kChannels>
+__global__ void __launch_bounds__(kTeamsThreads, (kResidentBlocks<T, kChannels>))
+    differentiate_by_waves(Scene<T> scene, Backward<T> grads, Temporaries<T> temp) {
+  drain<kChannels, kWave, 8>(scene, grads, temp, kMedium, grid_thread() / kWave, grid_threads() / kWave);
+}
+
 template <class T, int kChannels>
 __global__ void __launch_bounds__(kBlockTeam)
-    differentiate_queued(Scene<T> scene, Backward<T> grads, Temporaries<T> temp) {
-  const uint32_t* last = temp.queue + scene.batch * scene.spheres - 1;
-  for (int64_t place = blockIdx.x; place < temp.queued[1]; place += gridDim.x) {
-    differentiate<kChannels, kBlockTeam, kCell>(scene, grads, temp, Subject<T>(scene, grads, last[-place]),
-                                                true);
-  }
-  // Neighbours in the queue go to different blocks, so that a short queue still spreads over the device.
-  const int64_t waves = grid_threads() / kWave;
-  for (int64_t place = int64_t{wave_index()} * gridDim.x + blockIdx.x; place < temp.queued[0];
-       place += waves) {
-    differentiate<kChannels, kWave, 8>(scene, grads, temp, Subject<T>(scene, grads, temp.queue[place]), true);
-  }
+    differentiate_by_blocks(Scene<T> scene, Backward<T> grads, Temporaries<T> temp) {
+  drain<kChannels, kBlockTeam, kCell>(scene, grads, temp, kHuge, blockIdx.x, gridDim.x);
 }
 
 struct CameraValues {
@@ -238,10 +283,19 @@ template <class T, int kChannels>
 void launch_spheres(const Scene<T>& scene, const Backward<T>& grads, const Temporaries<T>& temp,
                     Stream stream) {
   const int64_t slots = scene.batch * scene.spheres;
-  launch(differentiate_small<T, kChannels>, {blocks_for(slots * kSmallTeam, kThreads), kThreads}, stream,
-         scene, grads, temp);
-  const unsigned blocks = lesser<int64_t>(slots, 4 * device_info(stream).multiprocessors);
-  launch(differentiate_queued<T, kChannels>, {blocks, kBlockTeam}, stream, scene, grads, temp);
+  const DeviceInfo& device = device_info(stream);
+  const auto blocks = [&](int64_t threads, int per_block, int per_multiprocessor) {
+    return lesser<unsigned>(blocks_for(threads, per_block), per_multiprocessor * device.multiprocessors);
+  };
+  launch(differentiate_small<T, kChannels>, {blocks_for(slots * kSmallTeam, kTeamsThreads), kTeamsThreads},
+         stream, scene, grads, temp);
+  // The queues' lengths stay on the device. Several blocks for each place there even out the load.
+  launch(differentiate_by_waves<T, kChannels>,
+         {blocks(slots * device.wave_size, kTeamsThreads, 60), kTeamsThreads}, stream, scene, grads, temp);
+  if (scene.pixel_at(1, 0, 0) > kMediumPixels) {
+    launch(differentiate_by_blocks<T, kChannels>, {blocks(slots, 1, 2), kBlockTeam}, stream, scene, grads,
+           temp);
+  }
 }
 
 }  // namespace
@@ -252,7 +306,7 @@ void backward_gpu(const Scene<T>& scene, const Backward<T>& grads, Workspace& wo
   const int camera_blocks = lesser<int64_t>(ceil_div(scene.spheres, kCameraSpheres), kMaxCameraBlocks);
   const Temporaries<T> temp{Cells(scene, workspace),
                             workspace.take<PixelSummary<T>>(scene.pixel_at(scene.batch, 0, 0)),
-                            workspace.take<uint32_t>(2), workspace.take<uint32_t>(slots),
+                            workspace.take<uint32_t>(kQueues), workspace.take<uint32_t>(kQueues * slots),
                             workspace.take<T>(grads.cameras ? slots : 0)};
   CameraSums* partial = workspace.take<CameraSums>(grads.cameras ? scene.batch * camera_blocks : 0);
   if (workspace.measuring()) return;

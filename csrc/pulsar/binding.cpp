@@ -14,7 +14,7 @@ constexpr int64_t kMaxSide = 1 << 18, kMaxChannels = 1 << 16, kMaxTracked = 128;
 // A scene's checked, contiguous tensors. Either all have a leading batch axis, or none has.
 class Inputs {
  public:
-  Inputs(const Tensor& vert_pos, const Optional& vert_col, const Tensor& vert_rad, const Optional& opacity,
+  Inputs(const Tensor& vert_pos, const Tensor& vert_col, const Tensor& vert_rad, const Optional& opacity,
          const Tensor& cam_params, int64_t width, int64_t height)
       : dtype(check_dtype(vert_pos, "vert_pos", {DType::Float32, DType::Float64})),
         batched_(vert_pos.dim() > 2),
@@ -27,7 +27,7 @@ class Inputs {
         colours_(contiguous(vert_col)),
         opacities_(contiguous(opacity)) {
     check(vert_pos, "vert_pos", {spheres, 3});
-    if (vert_col) check(*vert_col, "vert_col", {spheres, channels});
+    check(vert_col, "vert_col", {spheres, channels});
     check(vert_rad, "vert_rad", {spheres});
     if (opacity) check(*opacity, "opacity", {spheres});
     check(cam_params, "cam_params", {camera_size});
@@ -36,8 +36,8 @@ class Inputs {
              "cam_params must hold 8, 10, 11 or 13 numbers, not ", size);
     KP_CHECK(0 < lesser(width, height) && greater(width, height) <= kMaxSide,
              "width and height must be from 1 to ", kMaxSide);
-    KP_CHECK(!vert_col || (0 < *channels && *channels <= kMaxChannels), "there must be from 1 to ",
-             kMaxChannels, " channels");
+    KP_CHECK(0 < *channels && *channels <= kMaxChannels, "there must be from 1 to ", kMaxChannels,
+             " channels");
     KP_CHECK(*batch_ * *spheres < INT32_MAX, "a batch must hold fewer than 2^31 - 1 spheres in all");
   }
 
@@ -80,54 +80,64 @@ class Inputs {
   bool batched_;
   Dim batch_;
   int64_t width_, height_;
-  Tensor positions_, radii_, cameras_;
-  Optional colours_, opacities_;
+  Tensor positions_, radii_, cameras_, colours_;
+  Optional opacities_;
 };
 
-std::tuple<Tensor, Tensor, Tensor> pulsar_prepare(const Tensor& vert_pos, const Tensor& vert_rad,
-                                                  const Optional& opacity, const Tensor& cam_params,
-                                                  int64_t width, int64_t height, bool orthographic,
-                                                  bool right_handed, bool rotate_first, double gamma,
-                                                  double min_depth, double max_depth, double background_depth,
-                                                  double allowed_difference) {
-  const Inputs inputs(vert_pos, std::nullopt, vert_rad, opacity, cam_params, width, height);
-  const Options options{orthographic, right_handed, rotate_first,     gamma,
-                        min_depth,    max_depth,    background_depth, allowed_difference};
-  const Tensor views = inputs.empty({kViewSize}), status = empty(vert_pos, {2});
-  const Tensor keys =
-      inputs.empty({*inputs.spheres}, inputs.dtype == DType::Float32 ? DType::Int32 : DType::Int64);
-  dispatch<float, double>(inputs.dtype, [&]<class T>() {
-    const Prepared<T> out{output_data<View<T>>(views), output_data<Key<T>>(keys), output_data<T>(status)};
-    KP_RUN(vert_pos, prepare, inputs.scene<T>(views), options, out);
-  });
-  return {views, keys, status};
+// torch's stable sort along the last axis, which exists for every device.
+Tensor argsort(const Tensor& keys) {
+  using torch::stable::detail::from, torch::stable::detail::to;
+  StableIValue stack[] = {from(keys), from(std::optional(true)), from(int64_t{-1}), from(false)};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::sort", "stable", stack, TORCH_ABI_VERSION));
+  const Tensor sorted = to<Tensor>(stack[0]);
+  return contiguous(to<Tensor>(stack[1]));
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> pulsar_render(
+Tensor on_host(double value) {
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_scalar_to_tensor_float64(value, &handle));
+  return Tensor(handle);
+}
+
+// The image and the info; the shortest focal length, on the host, for a warning; and what backward needs.
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> pulsar_render(
     const Tensor& vert_pos, const Tensor& vert_col, const Tensor& vert_rad, const Optional& opacity,
-    const Tensor& cam_params, const Optional& bg_col, const Tensor& views, const Tensor& order, int64_t width,
-    int64_t height, int64_t max_hits, int64_t tracked, bool count_hits) {
+    const Tensor& cam_params, const Optional& bg_col, int64_t width, int64_t height, bool orthographic,
+    bool right_handed, bool rotate_first, double gamma, double min_depth, double max_depth,
+    double background_depth, double allowed_difference, int64_t max_hits, int64_t tracked, bool count_hits) {
   Inputs inputs(vert_pos, vert_col, vert_rad, opacity, cam_params, width, height);
   if (bg_col) {
     check_shape(*bg_col, "bg_col", {inputs.channels});
     check_dtype(*bg_col, "bg_col", {inputs.dtype});
     check_same_device({{"vert_pos", vert_pos}, {"bg_col", bg_col}});
   }
-  inputs.check(views, "views", {kViewSize});
-  inputs.check(order, "order", {inputs.spheres}, DType::Int64);
   KP_CHECK(0 <= tracked && tracked <= kMaxTracked, "at most ", kMaxTracked, " hits can be tracked, not ",
            tracked);
 
+  const Options options{orthographic, right_handed, rotate_first,     gamma,
+                        min_depth,    max_depth,    background_depth, allowed_difference};
   const Optional background = contiguous(bg_col);
-  const Tensor dense_views = contiguous(views), dense_order = contiguous(order);
+  const Tensor views = inputs.empty({kViewSize}), status = empty(vert_pos, {2});
+  const Tensor keys =
+      inputs.empty({*inputs.spheres}, inputs.dtype == DType::Float32 ? DType::Int32 : DType::Int64);
   const Tensor image = inputs.empty({height, width, count_hits ? 1 : *inputs.channels});
   const Tensor info = inputs.empty({height, width, tracked ? 3 + 2 * tracked : 0}, DType::Int32);
   const Tensor sums = inputs.empty({height, width, 2}), stops = inputs.empty({height, width}, DType::Int32);
   const Tensor ranks = inputs.empty({*inputs.spheres}, DType::Int32);
+  Verdict verdict;
   dispatch<float, double>(inputs.dtype, [&]<class T>() {
-    const Scene<T> scene = inputs.scene<T>(dense_views);
+    const Scene<T> scene = inputs.scene<T>(views);
+    const Prepared<T> prepared{output_data<View<T>>(views), output_data<Key<T>>(keys),
+                               output_data<T>(status)};
+    verdict = KP_RUN(vert_pos, prepare, scene, options, prepared);
+    KP_CHECK(verdict.valid, "a radius, an opacity, a camera or a depth limit is out of range");
+
+    const bool few = !vert_pos.is_cpu() && scene.batch * scene.spheres * scene.spheres <= kMaxPairsToCompare;
+    Optional order;
+    if (!few) order.emplace(argsort(keys));
     const Rendering<T> out{input_data<T>(background),
-                           input_data<int64_t>(dense_order),
+                           prepared.keys,
+                           input_data<int64_t>(order),
                            int(lesser<int64_t>(max_hits, INT32_MAX)),
                            int(tracked),
                            count_hits,
@@ -139,7 +149,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> pulsar_render(
     with_workspace(vert_pos, 0,
                    [&](Workspace& workspace) { KP_RUN(vert_pos, render, scene, out, workspace); });
   });
-  return {image, info, sums, stops, ranks};
+  return {image, info, on_host(verdict.shortest_focal), views, sums, stops, ranks};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> pulsar_backward(
@@ -180,15 +190,11 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> pulsar_backward(
 }
 
 KP_OPERATOR(
-    pulsar_prepare,
-    "(Tensor vert_pos, Tensor vert_rad, Tensor? opacity, Tensor cam_params, SymInt width, SymInt height, "
-    "bool orthographic, bool right_handed, bool rotate_first, float gamma, float min_depth, float max_depth, "
-    "float background_depth, float allowed_difference) -> (Tensor, Tensor, Tensor)");
-KP_OPERATOR(
     pulsar_render,
     "(Tensor vert_pos, Tensor vert_col, Tensor vert_rad, Tensor? opacity, Tensor cam_params, Tensor? bg_col, "
-    "Tensor views, Tensor order, SymInt width, SymInt height, int max_hits, int tracked, bool count_hits) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)");
+    "SymInt width, SymInt height, bool orthographic, bool right_handed, bool rotate_first, float gamma, "
+    "float min_depth, float max_depth, float background_depth, float allowed_difference, int max_hits, "
+    "int tracked, bool count_hits) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
 KP_OPERATOR(
     pulsar_backward,
     "(Tensor grad_image, Tensor vert_pos, Tensor vert_col, Tensor vert_rad, Tensor? opacity, Tensor "

@@ -25,7 +25,6 @@ void index_word(const Scene<T>& scene, const Rendering<T>& out, const CpuTiles& 
   const int64_t first = image * scene.spheres, end = lesser(64 * word + 64, scene.spheres);
   for (int64_t rank = 64 * word; rank < end; ++rank) {
     const int64_t index = out.order[first + rank];
-    KP_CHECK(0 <= index && index < scene.spheres, "order holds ", index, ", which is no sphere");
     __builtin_prefetch(scene.positions + 3 * (first + index));
     __builtin_prefetch(scene.radii + first + index);
     if (scene.opacities) __builtin_prefetch(scene.opacities + first + index);
@@ -168,7 +167,7 @@ class TileRenderer {
 }  // namespace
 
 template <class T>
-void prepare_cpu(const Scene<T>& scene, const Options& options, const Prepared<T>& out) {
+Verdict prepare_cpu(const Scene<T>& scene, const Options& options, const Prepared<T>& out) {
   T shortest = INFINITY, longest = 0;
   for (int64_t image = 0; image < scene.batch; ++image) {
     shortest = lesser(shortest, focal_length(scene, image));
@@ -184,8 +183,7 @@ void prepare_cpu(const Scene<T>& scene, const Options& options, const Prepared<T
       if (!write_key(scene, image, index, out.keys)) __atomic_store_n(&valid, false, __ATOMIC_RELAXED);
     }
   });
-  out.status[0] = valid;
-  out.status[1] = shortest;
+  return {valid, shortest};
 }
 
 template <class T>
@@ -211,8 +209,8 @@ void render_cpu(const Scene<T>& scene, const Rendering<T>& out, Workspace& works
   });
 }
 
-template void prepare_cpu(const Scene<float>&, const Options&, const Prepared<float>&);
-template void prepare_cpu(const Scene<double>&, const Options&, const Prepared<double>&);
+template Verdict prepare_cpu(const Scene<float>&, const Options&, const Prepared<float>&);
+template Verdict prepare_cpu(const Scene<double>&, const Options&, const Prepared<double>&);
 template void render_cpu(const Scene<float>&, const Rendering<float>&, Workspace&);
 template void render_cpu(const Scene<double>&, const Rendering<double>&, Workspace&);
 

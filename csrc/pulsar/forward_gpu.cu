@@ -8,7 +8,7 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kSphereThreads = 256;
+constexpr int kSphereThreads = 256, kRankedTogether = 4;
 
 // A block renders a tile, one pixel to a thread, and each wave a patch of it 8 pixels wide. Smaller tiles
 // would spend longer reading bit sets, and larger ones waiting at barriers.
@@ -16,6 +16,7 @@ constexpr int kTileWidth = 32, kTileHeight = 16, kTileThreads = kTileWidth * kTi
 constexpr int kStaged = 256;  // spheres in shared memory at a time
 using GpuTiles = Tiles<kTileWidth, kTileHeight>;
 
+// One block. The status is 1 if the values are in range or else 0, and then the shortest focal length.
 template <class T>
 __global__ void __launch_bounds__(kSphereThreads)
     decode_views(Scene<T> scene, Options options, Prepared<T> out) {
@@ -46,6 +47,39 @@ __global__ void __launch_bounds__(kSphereThreads) write_keys(Scene<T> scene, Pre
   }
 }
 
+template <class T>
+__global__ void assert_valid(const T* status) {
+  KP_DEVICE_CHECK(threadIdx.x > 0 || status[0] != 0,
+                  "pulsar: a radius, an opacity, a camera or a depth limit is out of range");
+}
+
+// A sphere's rank is the number of spheres before it. A wave counts them for kRankedTogether spheres.
+template <class T>
+__global__ void __launch_bounds__(kSphereThreads)
+    rank_by_pairs(Scene<T> scene, const Key<T>* all_keys, int64_t* order) {
+  const int spheres = scene.spheres, groups = ceil_div(spheres, kRankedTogether);
+  for (int64_t job = grid_thread() / kWave; job < scene.batch * groups; job += grid_threads() / kWave) {
+    const int64_t image = job / groups;
+    const int first = (job - image * groups) * kRankedTogether;
+    const Key<T>* keys = all_keys + image * spheres;
+    Key<T> own[kRankedTogether];
+    int before[kRankedTogether] = {};
+#pragma unroll
+    for (int i = 0; i < kRankedTogether; ++i) own[i] = keys[lesser(first + i, spheres - 1)];
+#pragma unroll 8
+    for (int other = lane_index(); other < spheres; other += kWave) {
+      const Key<T> key = keys[other];
+#pragma unroll
+      for (int i = 0; i < kRankedTogether; ++i) before[i] += key < own[i] + (other < first + i);
+    }
+#pragma unroll
+    for (int i = 0; i < kRankedTogether; ++i) {
+      const int rank = wave_sum(before[i]);
+      if (lane_index() == 0 && first + i < spheres) order[image * spheres + rank] = first + i;
+    }
+  }
+}
+
 // A wave takes consecutive ranks, so its ballot for a strip is a piece of that strip's bit set.
 template <class T>
 __global__ void __launch_bounds__(kSphereThreads)
@@ -57,8 +91,6 @@ __global__ void __launch_bounds__(kSphereThreads)
     Box box = {};
     if (rank < scene.spheres) {
       const int64_t index = out.order[image * scene.spheres + rank];
-      KP_DEVICE_CHECK(0 <= index && index < scene.spheres,
-                      "pulsar_render: order holds an index that is no sphere");
       out.ranks[image * scene.spheres + index] = rank;
       box = bounds(scene, scene.views[image], project(scene, image, index, rank));
     }
@@ -228,16 +260,31 @@ void launch_tiles(const Scene<T>& scene, const Rendering<T>& out, const GpuTiles
 }  // namespace
 
 template <class T>
-void prepare_gpu(const Scene<T>& scene, const Options& options, const Prepared<T>& out, Stream stream) {
+Verdict prepare_gpu(const Scene<T>& scene, const Options& options, const Prepared<T>& out, Stream stream) {
   launch(decode_views<T>, {1, kSphereThreads}, stream, scene, options, out);
   launch(write_keys<T>, {blocks_for(scene.batch * scene.spheres, kSphereThreads), kSphereThreads}, stream,
          scene, out);
+  if (is_capturing(stream)) {
+    launch(assert_valid<T>, {1, kMaxWave}, stream, out.status);
+    return {true, INFINITY};
+  }
+  T status[2];
+  copy_to_host(status, out.status, sizeof status, stream);
+  return {status[0] != 0, status[1]};
 }
 
 template <class T>
-void render_gpu(const Scene<T>& scene, const Rendering<T>& out, Workspace& workspace, Stream stream) {
+void render_gpu(const Scene<T>& scene, const Rendering<T>& given, Workspace& workspace, Stream stream) {
   const GpuTiles tiles(scene, workspace);
+  int64_t* order = workspace.take<int64_t>(given.order ? 0 : scene.batch * scene.spheres);
   if (workspace.measuring()) return;
+  Rendering<T> out = given;
+  if (!given.order) {
+    const int64_t waves = scene.batch * ceil_div(scene.spheres, kRankedTogether);
+    const unsigned blocks = blocks_for(waves * device_info(stream).wave_size, kSphereThreads);
+    launch(rank_by_pairs<T>, {blocks, kSphereThreads}, stream, scene, given.keys, order);
+    out.order = order;
+  }
   const unsigned blocks = blocks_for(scene.batch * tiles.words * 64, kSphereThreads);
   launch(index_spheres<T>, {blocks, kSphereThreads}, stream, scene, out, tiles);
   if constexpr (std::is_same_v<T, float>) {
@@ -246,8 +293,8 @@ void render_gpu(const Scene<T>& scene, const Rendering<T>& out, Workspace& works
   launch_tiles<T, 4>(scene, out, tiles, stream);
 }
 
-template void prepare_gpu(const Scene<float>&, const Options&, const Prepared<float>&, Stream);
-template void prepare_gpu(const Scene<double>&, const Options&, const Prepared<double>&, Stream);
+template Verdict prepare_gpu(const Scene<float>&, const Options&, const Prepared<float>&, Stream);
+template Verdict prepare_gpu(const Scene<double>&, const Options&, const Prepared<double>&, Stream);
 template void render_gpu(const Scene<float>&, const Rendering<float>&, Workspace&, Stream);
 template void render_gpu(const Scene<double>&, const Rendering<double>&, Workspace&, Stream);
 

@@ -1,6 +1,6 @@
 // The sphere renderer's kernels. Every array is contiguous, and T is float or double.
 //
-// `prepare` decodes the cameras and gives each sphere a depth key, by which the caller sorts; a sphere's
+// `prepare` decodes the cameras and gives each sphere a depth key, by which they are sorted; a sphere's
 // place in that order is its rank. `render` keeps one bit for each rank in every column and every row of
 // tiles, so a tile finds its spheres, nearest first, in the AND of two bit sets. There is no list that could
 // overflow, and no size depends on the data. `backward` goes sphere by sphere, so it needs no atomic addition
@@ -62,13 +62,23 @@ template <class T>
 struct Prepared {
   View<T>* views;
   Key<T>* keys;  // ascending with nearest depth; spheres that are not visible come last
-  T* status;     // 1 if every value is in range, else 0; the shortest focal length
+  T* status;     // room on the device for two numbers
 };
+
+struct Verdict {
+  bool valid;             // every value is in range; in a CUDA graph, a device assertion checks that instead
+  double shortest_focal;  // infinite if it is not known
+};
+
+// Up to this many comparisons, a GPU ranks the spheres by comparing every pair in one launch. That takes less
+// time than the host needs for the 14 launches of torch's sort (about 90 us beside an H100).
+inline constexpr int64_t kMaxPairsToCompare = 500'000'000;
 
 template <class T>
 struct Rendering {
-  const T* background;   // null for ones
-  const int64_t* order;  // the sphere of each rank
+  const T* background;  // null for ones
+  const Key<T>* keys;
+  const int64_t* order;  // the sphere of each rank; null leaves it to a GPU to compare the keys
   int max_hits;
   int tracked;  // hits for each pixel in `info`, which is null for 0
   bool count_hits;
@@ -89,9 +99,9 @@ struct Backward {
 };
 
 template <class T>
-void prepare_cpu(const Scene<T>& scene, const Options& options, const Prepared<T>& out);
+Verdict prepare_cpu(const Scene<T>& scene, const Options& options, const Prepared<T>& out);
 template <class T>
-void prepare_gpu(const Scene<T>& scene, const Options& options, const Prepared<T>& out, Stream stream);
+Verdict prepare_gpu(const Scene<T>& scene, const Options& options, const Prepared<T>& out, Stream stream);
 
 template <class T>
 void render_cpu(const Scene<T>& scene, const Rendering<T>& out, Workspace& workspace);

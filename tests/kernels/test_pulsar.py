@@ -301,10 +301,12 @@ def test_batch_beyond_the_grid_limit(gpu, oracle):
     assert_close(image_and_gradients(renderer, scene), oracle(image_and_gradients, renderer, scene))
 
 
-def test_a_crowd_on_the_gpu_matches_the_cpu(gpu):
-    """Too many spheres for the dense reference, and enough for several rounds through a tile's bit sets."""
-    scene = make_scene(gpu, spheres=70_000, batch=(2,), radius=0.3) | {"percent_allowed_difference": 0.02}
-    renderer = Renderer(150, 100, 70_000)
+@pytest.mark.parametrize(("spheres", "radius"), [(70_000, 0.3), (9000, 6)])
+def test_a_crowd_on_the_gpu_matches_the_cpu(gpu, spheres, radius):
+    """Too many for the dense reference: several rounds through the bit sets, and large ones for waves."""
+    scene = make_scene(gpu, spheres, batch=(2,), radius=radius) | {"min_depth": 0.0}
+    scene["percent_allowed_difference"] = 0.02 if radius < 1 else 0.0
+    renderer = Renderer(120, 90, spheres)
     expected = image_and_gradients(renderer, converted(scene, "cpu"))
     assert_close(image_and_gradients(renderer, scene), expected, rtol=1e-6, atol=1e-7, check_device=False)
 
@@ -353,16 +355,12 @@ def test_autocast(device, backend):
 
 def test_opcheck(device):
     scene = make_scene(device, spheres=6, batch=(2,), dtype=torch.float32)
-    pos, col, rad, opacity, cam, background = (scene[name] for name in INPUTS)
-    plain = [tensor.detach() for tensor in (pos, rad, opacity, cam)]
-    operators = torch.ops.kernels_py
-    arguments = (*plain, 6, 5, False, False, False, 0.2, 0.0, 12.0, 1e-6, 0.01)
-    torch.library.opcheck(operators.pulsar_prepare.default, arguments)
-    views, keys, _ = operators.pulsar_prepare(*arguments)
-    arguments = (pos, col, rad, opacity, cam, background, views, keys.argsort(), 6, 5, 99, 2, False)
+    operators, inputs = torch.ops.kernels_py, [scene[name] for name in INPUTS]
+    arguments = (*inputs, 6, 5, False, False, False, 0.2, 0.0, 12.0, 1e-6, 0.01, 99, 2, False)
     torch.library.opcheck(operators.pulsar_render.default, arguments)
-    image, _, *state = (tensor.detach() for tensor in operators.pulsar_render(*arguments))
-    arguments = (torch.rand_like(image), plain[0], col.detach(), *plain[1:], views, image, *state, 6, 5, True)
+    image, _, _, views, *state = (tensor.detach() for tensor in operators.pulsar_render(*arguments))
+    plain = [tensor.detach() for tensor in inputs[:5]]
+    arguments = (torch.rand_like(image), *plain, views, image, *state, 6, 5, True)
     torch.library.opcheck(operators.pulsar_backward.default, arguments)
 
 
@@ -373,12 +371,14 @@ def test_compiles(device, backend):
     for spheres in (20, 30) if backend == "native" else (20,):
         scene = make_scene(device, spheres=spheres)
         assert_close(image_and_gradients(compiled, scene), image_and_gradients(renderer, scene))
-    with pytest.raises(RuntimeError, match="radius") if device.type == "cpu" else torch.no_grad():
-        compiled(**scene | ({"vert_rad": -scene["vert_rad"]} if device.type == "cpu" else {}), mode=1)
+    if backend == "native":
+        with pytest.raises(ValueError, match="radius"):
+            compiled(**scene | {"vert_rad": (-scene["vert_rad"]).detach().requires_grad_()})
 
 
-def test_cuda_graph(gpu, assert_replays):
-    scene, renderer = make_scene(gpu, dtype=torch.float32), Renderer(40, 30, 40)
+@pytest.mark.parametrize("spheres", [40, 30_000])
+def test_cuda_graph(gpu, assert_replays, spheres):
+    scene, renderer = make_scene(gpu, spheres, dtype=torch.float32), Renderer(40, 30, spheres)
 
     def step():
         fresh = converted(scene, gpu)
@@ -386,6 +386,24 @@ def test_cuda_graph(gpu, assert_replays):
         return image.detach(), torch.autograd.grad(image.square().sum(), [fresh[name] for name in INPUTS])
 
     assert_replays(step, scene["vert_rad"])
+
+
+@pytest.mark.device_assert
+def test_bad_value_in_a_cuda_graph(gpu, run_python):
+    process = run_python("""
+        import torch, kernels_py
+        torch.set_default_device("cuda")
+        ones, radii, cam = torch.ones(1, 3), torch.ones(1), torch.tensor([0, 0, 0, 0, 0, 0, 1, 1.0])
+        renderer = kernels_py.pulsar.Renderer(3, 3, 1)
+        renderer(ones, ones, radii, cam, 0.1, 10)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            renderer(ones, ones, radii, cam, 0.1, 10)
+        radii.zero_()
+        graph.replay()
+        torch.cuda.synchronize()
+    """)
+    assert process.returncode != 0
+    assert "pulsar: a radius" in process.stdout + process.stderr
 
 
 def test_memory_follows_the_scene(gpu):

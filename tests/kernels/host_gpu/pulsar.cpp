@@ -40,17 +40,18 @@ extern "C" __attribute__((visibility("default"))) int render_and_differentiate(c
   const Scene<double> scene{batch,     spheres,   width,     height,    sizes[4],  sizes[5],
                             arrays[0], arrays[1], arrays[2], arrays[3], arrays[4], views.data()};
   const Options options{false, false, false, limits[0], limits[1], limits[2], 1e-6, limits[3]};
-  prepare_gpu(scene, options, {views.data(), keys.data(), status}, {});
+  const Verdict verdict = prepare_gpu(scene, options, {views.data(), keys.data(), status}, {});
   for (int first = 0; first < batch * spheres; first += spheres) {
     const auto begin = order.begin() + first, end = begin + spheres;
     std::iota(begin, end, 0);
     std::stable_sort(begin, end, [&](int64_t a, int64_t b) { return keys[first + a] < keys[first + b]; });
   }
-  const Rendering<double> out{arrays[5], order.data(), INT32_MAX,   sizes[6],     false,
-                              arrays[7], info,         sums.data(), stops.data(), ranks.data()};
+  const int64_t* sorted = spheres < 1000 ? nullptr : order.data();
+  const Rendering<double> out{arrays[5], keys.data(), sorted,      INT32_MAX,    sizes[6],    false,
+                              arrays[7], info,        sums.data(), stops.data(), ranks.data()};
   with_dirty_workspace([&](kp::Workspace& workspace) { render_gpu(scene, out, workspace, {}); });
   const Backward<double> grads{arrays[6], out.image, out.sums,   out.stops,  out.ranks,
                                arrays[8], arrays[9], arrays[10], arrays[11], arrays[12]};
   with_dirty_workspace([&](kp::Workspace& workspace) { backward_gpu(scene, grads, workspace, {}); });
-  return status[0] ? kp::gpu::kWave : 0;
+  return verdict.valid ? kp::gpu::kWave : 0;
 }

@@ -1,4 +1,4 @@
-"""The native backend: prepare, sort by depth, render."""
+"""The native backend."""
 
 from typing import Any
 
@@ -15,8 +15,6 @@ from kernels_py.pulsar.scene import Settings
 _VIEW_SIZE = 24
 _BACKGROUND_EXPONENT = 20
 
-_OUT_OF_RANGE = "pulsar: a radius, an opacity, a camera or a depth limit is out of range"
-
 
 def render(
     pos: Tensor,
@@ -28,33 +26,20 @@ def render(
     settings: Settings,
 ) -> tuple[Tensor, Tensor]:
     """The image, and the forward info as int32 bits."""
-    with torch.no_grad():
-        views, keys, status = _prepare(pos, rad, opacity, cam, *settings[:10])
-    # Queued before the wait below, so that a GPU has work while the host launches the rest.
-    order = keys.sort(stable=True).indices
-    del keys
-    if torch.compiler.is_compiling() or (pos.is_cuda and torch.cuda.is_current_stream_capturing()):
-        torch._assert_async(status[0], _OUT_OF_RANGE)
-    else:
-        valid, shortest_focal = status.tolist()
-        if not valid:
-            broken = (
-                text for holds, text in scene.value_rules(rad, opacity, cam, settings) if not holds.all()
-            )
-            raise ArgumentError(next((f"pulsar: {text}" for text in broken), _OUT_OF_RANGE))
-        scene.warn_if_deep(shortest_focal, settings)
-    image, info, *_ = _render(
-        pos, col, rad, opacity, cam, background, views, order, *settings[:2], *settings[10:]
-    )
+    if torch.compiler.is_compiling():
+        image, info, *_ = _render(pos, col, rad, opacity, cam, background, *settings)
+        return image, info
+    try:
+        image, info, shortest_focal, *_ = _render(pos, col, rad, opacity, cam, background, *settings)
+    except ArgumentError:
+        # The kernels only report that some value is out of range; the slow checks say which.
+        scene.check_tensors(pos, col, rad, opacity, cam, background)
+        for holds, message in scene.value_rules(rad, opacity, cam, settings):
+            if not holds.all():
+                raise ArgumentError(f"pulsar: {message}") from None
+        raise
+    scene.warn_if_deep(shortest_focal.item(), settings)
     return image, info
-
-
-def _prepare_fake(
-    pos: Tensor, rad: Tensor, opacity: Tensor | None, cam: Tensor, *_: Any
-) -> tuple[Tensor, ...]:
-    scene.check_tensors(pos, None, rad, opacity, cam, None)
-    keys = rad.new_empty(rad.shape, dtype=torch.int32 if pos.dtype == torch.float32 else torch.int64)
-    return cam.new_empty((*cam.shape[:-1], _VIEW_SIZE)), keys, cam.new_empty(2)
 
 
 def _render_fake(
@@ -64,19 +49,16 @@ def _render_fake(
     opacity: Tensor | None,
     cam: Tensor,
     background: Tensor | None,
-    views: Tensor,
-    order: Tensor,
-    width: int,
-    height: int,
-    max_hits: int,
-    tracked: int,
-    count_hits: bool,
+    *rest: Any,
 ) -> tuple[Tensor, ...]:
     scene.check_tensors(pos, col, rad, opacity, cam, background)
-    pixels = (*cam.shape[:-1], height, width)
+    settings = Settings(*rest)
+    pixels = (*cam.shape[:-1], settings.height, settings.width)
     return (
-        pos.new_empty((*pixels, 1 if count_hits else col.shape[-1])),
-        pos.new_empty((*pixels, 3 + 2 * tracked if tracked else 0), dtype=torch.int32),
+        pos.new_empty((*pixels, 1 if settings.count_hits else col.shape[-1])),
+        pos.new_empty((*pixels, 3 + 2 * settings.tracked if settings.tracked else 0), dtype=torch.int32),
+        torch.empty((), dtype=torch.float64, device="cpu"),
+        pos.new_empty((*cam.shape[:-1], _VIEW_SIZE)),
         pos.new_empty((*pixels, 2)),
         pos.new_empty(pixels, dtype=torch.int32),
         pos.new_empty(rad.shape, dtype=torch.int32),
@@ -98,10 +80,10 @@ def _backward_fake(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    image, _, sums, stops, ranks = output
-    ctx.mark_non_differentiable(sums)
+    image, _, shortest_focal, views, sums, stops, ranks = output
+    ctx.mark_non_differentiable(shortest_focal, views, sums)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[:5], inputs[6], image, sums, stops, ranks)
+    ctx.save_for_backward(*inputs[:5], views, image, sums, stops, ranks)
 
 
 @once_differentiable
@@ -120,6 +102,5 @@ def _gradients(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, .
     return tuple(gradient if needed else None for gradient, needed in zip(grads, wanted, strict=True))
 
 
-_prepare = NativeOp("pulsar_prepare", fake=_prepare_fake)
 _render = NativeOp("pulsar_render", fake=_render_fake, setup_context=_save, backward=_gradients)
 _backward = NativeOp("pulsar_backward", fake=_backward_fake)

@@ -11,7 +11,7 @@ from kernels_py.checks import ArgumentError, Dim, check_dtype, check_same_device
 
 
 class Settings(NamedTuple):
-    """The arguments of a rendering that are not tensors."""
+    """The arguments of a rendering that are not tensors, in the order of the native operator's."""
 
     width: int
     height: int
@@ -30,7 +30,7 @@ class Settings(NamedTuple):
 
 def check_tensors(
     pos: Tensor,
-    col: Tensor | None,
+    col: Tensor,
     rad: Tensor,
     opacity: Tensor | None,
     cam: Tensor,

@@ -162,6 +162,20 @@ enum hipError_t { hipSuccess };
 using hipStream_t = void*;
 inline hipError_t hipGetLastError() { return hipSuccess; }
 inline const char* hipGetErrorString(hipError_t) { return ""; }
+inline hipError_t hipStreamSynchronize(hipStream_t) { return hipSuccess; }
+
+enum hipStreamCaptureStatus { hipStreamCaptureStatusNone };
+inline hipError_t hipStreamIsCapturing(hipStream_t, hipStreamCaptureStatus* status) {
+  *status = hipStreamCaptureStatusNone;
+  return hipSuccess;
+}
+
+enum hipMemcpyKind { hipMemcpyDeviceToHost };
+inline hipError_t hipMemcpyAsync(void* to, const void* from, size_t count, hipMemcpyKind, hipStream_t) {
+  std::memcpy(to, from, count);
+  return hipSuccess;
+}
+
 inline hipError_t hipMemsetAsync(void* memory, int byte, size_t count, hipStream_t) {
   std::memset(memory, byte, count);
   return hipSuccess;
