@@ -29,7 +29,10 @@ find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
   OUTPUT_VARIABLE torch OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-if(NOT EXISTS "${torch}/include/torch/csrc/stable/c/shim.h")
+# A wheel keeps the headers inside the package; conda keeps them at the top of the prefix.
+find_path(torch_headers torch/csrc/stable/c/shim.h PATHS "${torch}/include" "${torch}/../../../../include"
+  NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH NO_CACHE)
+if(NOT torch OR NOT torch_headers)
   message(FATAL_ERROR "Building needs torch 2.10 or newer (any variant) in ${Python_EXECUTABLE}")
 endif()
 
@@ -38,13 +41,13 @@ set_target_properties(native PROPERTIES
   OUTPUT_NAME kernels_py CXX_SCAN_FOR_MODULES OFF
   CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON SKIP_BUILD_RPATH ON)
 target_include_directories(native PRIVATE "${csrc}")
-target_include_directories(native SYSTEM PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${torch}/include>")
+target_include_directories(native SYSTEM PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${torch_headers}>")
 set(definitions KP_WITH_GPU=$<NOT:$<STREQUAL:${accel},cpu>> KP_WITH_CUB=$<STREQUAL:${accel},cuda>)
 target_compile_definitions(native PRIVATE
   ${definitions} KP_ACCELERATOR="${accel}" TORCH_TARGET_VERSION=0x020A000000000000)
 
 # No build path reaches the binary. Without contraction into FMA, results are the same on every x86-64.
-set(path_maps "-ffile-prefix-map=${csrc}=csrc" "-ffile-prefix-map=${torch}=torch")
+set(path_maps "-ffile-prefix-map=${csrc}=csrc" "-ffile-prefix-map=${torch_headers}=torch")
 set(cpu_flags -std=c++20 ${path_maps} -ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd -Wall -Wno-psabi $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 target_compile_options(native PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${cpu_flags}>")
 

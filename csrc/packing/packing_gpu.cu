@@ -140,35 +140,84 @@ __global__ __launch_bounds__(kThreads) void gather(Source source, const Unit* __
   check_starts<Source::kPads>(source.batch);
 }
 
-template <class MakeSource>
-void run(const Batch& batch, const void* input, void* output, int64_t rows, Stream stream,
-         MakeSource make_source) {
-  const auto with_unit = [&]<class Unit>(Unit) {
-    const int64_t row_units = batch.row_bytes / sizeof(Unit);
-    const unsigned blocks =
-        greater(blocks_for(rows * batch.row_bytes, kThreads * kChunksPerThread * kChunkBytes),
-                blocks_for(batch.segments, kThreads * 8));
-    const auto source = make_source(row_units);
-    launch(gather<Unit, std::decay_t<decltype(source)>>, {blocks, kThreads}, stream, source,
-           static_cast<const Unit*>(input), static_cast<Unit*>(output), rows * row_units);
+// For short segments, where most chunks would straddle runs: walks the padded tensor one unit at a time, in
+// either direction. That needs no search, but unpacking this way leaves truncated rows unwritten.
+template <class Unit>
+inline constexpr int kWalkUnits = sizeof(Unit) < 16 ? 8 : 4;
+
+template <class Unit, bool kPads>
+__global__ __launch_bounds__(kThreads) void walk(PadSource source, const Unit* __restrict__ input,
+                                                 Unit* __restrict__ output) {
+  constexpr int kUnits = kWalkUnits<Unit>, kTile = kThreads * kUnits;
+  const Batch& batch = source.batch;
+  const int64_t total = batch.segments * batch.max_size * source.row_units;
+  for (int64_t first = int64_t{blockIdx.x} * kTile + threadIdx.x; first < total;
+       first += int64_t{gridDim.x} * kTile) {
+    int64_t packed[kUnits];
+    Unit units[kUnits] = {};
+#pragma unroll
+    for (int u = 0; u < kUnits; ++u) packed[u] = source.at(lesser(first + u * kThreads, total - 1)).offset;
+#pragma unroll
+    for (int u = 0; u < kUnits; ++u) {
+      if (packed[u] >= 0) units[u] = input[kPads ? packed[u] : lesser(first + u * kThreads, total - 1)];
+    }
+#pragma unroll
+    for (int u = 0; u < kUnits; ++u) {
+      const int64_t padded = first + u * kThreads;
+      if (padded < total && (kPads || packed[u] >= 0)) output[kPads ? padded : packed[u]] = units[u];
+    }
+  }
+  if (!kPads) {
+    const int64_t uncovered = lesser(greater<int64_t>(batch.starts[0], 0), batch.rows) * source.row_units;
+    for (int64_t i = grid_thread(); i < uncovered; i += grid_threads()) output[i] = Unit{};
+  }
+  check_starts<kPads>(batch);
+}
+
+template <class Unit, bool kPads>
+void move_units(const Batch& batch, const void* input, void* output, Stream stream) {
+  constexpr int64_t kShortBytes = 2048;
+  const int64_t row_units = batch.row_bytes / sizeof(Unit), padded_rows = batch.segments * batch.max_size;
+  const int64_t total = (kPads ? padded_rows : batch.rows) * row_units;
+  const auto grid = [&](int64_t units, int64_t per_thread) {
+    return Grid{greater(blocks_for(units, kThreads * per_thread), blocks_for(batch.segments, kThreads * 8)),
+                kThreads};
   };
+  const auto* from = static_cast<const Unit*>(input);
+  auto* to = static_cast<Unit*>(output);
+  const PadSource padding{batch, row_units, Divider(batch.max_size * row_units)};
+
+  const bool is_short = batch.max_size * batch.row_bytes <= kShortBytes;
+  const bool mostly_full = batch.segments > 0 && batch.rows <= padded_rows && padded_rows <= 4 * batch.rows;
+  if (is_short && (kPads || (mostly_full && !batch.truncate))) {
+    return launch(walk<Unit, kPads>, grid(padded_rows * row_units, kWalkUnits<Unit>), stream, padding, from,
+                  to);
+  }
+  const Grid tiles = grid(total, kChunksPerThread * kChunkBytes / sizeof(Unit));
+  if constexpr (kPads) {
+    launch(gather<Unit, PadSource>, tiles, stream, padding, from, to, total);
+  } else {
+    launch(gather<Unit, UnpadSource>, tiles, stream, UnpadSource{batch, row_units}, from, to, total);
+  }
+}
+
+template <bool kPads>
+void move(const Batch& batch, const void* input, void* output, Stream stream) {
   const uintptr_t bits = reinterpret_cast<uintptr_t>(input) | batch.row_bytes;
-  if (bits % 16 == 0) return with_unit(uint4{});
-  if (bits % 4 == 0) return with_unit(uint32_t{});
-  if (bits % 2 == 0) return with_unit(uint16_t{});
-  with_unit(uint8_t{});
+  if (bits % 16 == 0) return move_units<uint4, kPads>(batch, input, output, stream);
+  if (bits % 4 == 0) return move_units<uint32_t, kPads>(batch, input, output, stream);
+  if (bits % 2 == 0) return move_units<uint16_t, kPads>(batch, input, output, stream);
+  move_units<uint8_t, kPads>(batch, input, output, stream);
 }
 
 }  // namespace
 
 void pad_gpu(const Batch& batch, const void* packed, void* padded, Stream stream) {
-  run(batch, packed, padded, batch.segments * batch.max_size, stream,
-      [&](int64_t row_units) { return PadSource{batch, row_units, Divider(batch.max_size * row_units)}; });
+  move<true>(batch, packed, padded, stream);
 }
 
 void unpad_gpu(const Batch& batch, const void* padded, void* packed, Stream stream) {
-  run(batch, padded, packed, batch.rows, stream,
-      [&](int64_t row_units) { return UnpadSource{batch, row_units}; });
+  move<false>(batch, padded, packed, stream);
 }
 
 }  // namespace kp::packing

@@ -31,3 +31,9 @@ set_target_properties(native PROPERTIES
 list(TRANSFORM path_maps PREPEND -Xcompiler= OUTPUT_VARIABLE cuda_flags)
 list(APPEND cuda_flags -std=c++20 --expt-relaxed-constexpr --extended-lambda -Xfatbin=-compress-all)
 target_compile_options(native PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
+
+# nvcc hashes a source's full path into the names of its kernels, which would tie the binary to the build folder.
+foreach(source IN LISTS gpu_sources)
+  file(RELATIVE_PATH name "${csrc}" "${source}")
+  set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS "-Xcudafe=--orig_src_path_name=${name}")
+endforeach()

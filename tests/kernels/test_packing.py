@@ -79,15 +79,26 @@ def test_large_batches(device, forced, oracle, lengths, dtype, width):
     starts, rows = starts_of(sizes, device, skip=5)
     room = int(sizes.max())
     packed = random_bits((rows, width), dtype, device)
-    padded = random_bits((len(sizes), room - 1, width), dtype, device)
     with forced("native"):
         assert_same_bits(
             kp.packed_to_padded(packed, starts, room), oracle(kp.packed_to_padded, packed, starts, room)
         )
-        assert_same_bits(
-            kp.padded_to_packed(padded, starts, rows, truncate=True),
-            oracle(kp.padded_to_packed, padded, starts, rows, truncate=True),
-        )
+        for truncate in (False, True):
+            padded = random_bits((len(sizes), room - truncate, width), dtype, device)
+            assert_same_bits(
+                kp.padded_to_packed(padded, starts, rows, truncate=truncate),
+                oracle(kp.padded_to_packed, padded, starts, rows, truncate=truncate),
+            )
+
+
+def test_outputs_too_large_for_the_cache(device, forced):
+    packed = random_bits((6_000_011, 3), torch.uint8, device)
+    starts = torch.tensor([0, 2_999_999], device=device)
+    with forced("native"):
+        padded = kp.packed_to_padded(packed, starts, 3_100_001)
+        assert torch.equal(kp.padded_to_packed(padded, starts, len(packed)), packed)
+    assert torch.equal(padded[1, :3_000_012], packed[2_999_999:])
+    assert not padded[0, 2_999_999:].any() and not padded[1, 3_000_012:].any()
 
 
 def test_views(device, backend):

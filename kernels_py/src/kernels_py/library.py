@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from kernels_py.checks import ArgumentError
 
 _below_autograd = torch._C._AutoDispatchBelowAutograd
-_any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+_any_requires_grad = torch._C._any_requires_grad
 
 
 def _load() -> str:
