@@ -1,10 +1,11 @@
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from harness import PROJECTS, Kbuild
+from harness import PROJECTS, REPOSITORY, Kbuild
 
 from kbuild.settings import Settings
 
@@ -44,3 +45,13 @@ def cuda_13():
     accel = Accel("cuda", "13.0")
     found = [toolkit for toolkit in installed_toolkits("cuda") if toolkit.accel == accel]
     return (found[0] if found else pip_cuda(accel, Settings(), [], math=False)).home
+
+
+@pytest.fixture(scope="session")
+def rocm_root(tmp_path_factory):
+    """A ROCm installation that can compile: the one that ROCM_PATH names, or else an assembled one."""
+    if named := os.environ.get("ROCM_PATH"):
+        return Path(named)
+    root = tmp_path_factory.mktemp("rocm") / "root"
+    subprocess.run([sys.executable, REPOSITORY / "ci" / "rocm-root", root], check=True)
+    return root

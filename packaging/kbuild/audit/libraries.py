@@ -15,13 +15,12 @@ _DEFAULT_FOLDERS = ("/lib/x86_64-linux-gnu", "/usr/lib/x86_64-linux-gnu", "/lib6
 
 
 @cache
-def _loader_cache() -> dict[str, list[Path]]:
-    found: dict[str, list[Path]] = {}
+def _system_folders() -> list[Path]:
+    """Those that ldconfig knows, then the loader's own."""
+    cached = []
     with suppress(OSError):
-        for path in re.findall(rb"\0(/[^\0]+)", Path("/etc/ld.so.cache").read_bytes()):
-            text = os.fsdecode(path)
-            found.setdefault(os.path.basename(text), []).append(Path(text))
-    return found
+        cached = re.findall(rb"\0(/[^\0]+)/", Path("/etc/ld.so.cache").read_bytes())
+    return list(map(Path, dict.fromkeys([*map(os.fsdecode, cached), *_DEFAULT_FOLDERS])))
 
 
 def library_path() -> list[Path]:
@@ -35,6 +34,7 @@ class Libraries(ExitStack):
         super().__init__()
         self.torch, self.environment = torch, environment
         self._opened: dict[Path, Elf | None] = {}
+        self._listings: dict[Path, set[str]] = {}
 
     def __enter__(self) -> "Libraries":
         return self
@@ -46,8 +46,15 @@ class Libraries(ExitStack):
             )
         return self._opened[path]
 
+    def _listing(self, folder: Path) -> set[str]:
+        if folder not in self._listings:
+            self._listings[folder] = set()
+            with suppress(OSError):
+                self._listings[folder] = set(os.listdir(folder))
+        return self._listings[folder]
+
     def _first(self, name: str, folders: Iterable[Path]) -> Elf | None:
-        found = (self.open(folder / name) for folder in folders if "/" not in name)
+        found = (self.open(folder / name) for folder in folders if name in self._listing(folder))
         return next((elf for elf in found if elf and elf.machine == platform.machine()), None)
 
     @cached_property
@@ -81,8 +88,7 @@ class Libraries(ExitStack):
         # conda's Python makes the loader look in its own `lib` first.
         base = Path(self.environment.base_prefix) if self.environment else None
         own = [base / "lib"] if base and (base / "conda-meta").is_dir() else []
-        cached = [path.parent for path in _loader_cache().get(name, [])]
-        return self._first(name, [*own, *library_path(), *cached, *map(Path, _DEFAULT_FOLDERS)])
+        return self._first(name, [*own, *library_path(), *_system_folders()])
 
     def closure(self, names: Iterable[str]) -> tuple[set[str], list[Elf]]:
         """The names of these libraries and of all that they need, and those of them that were found."""

@@ -1,7 +1,9 @@
 """`kbuild audit`."""
 
+import gc
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,6 @@ from typing import Any
 import click
 import msgspec
 
-from kbuild.audit import audit_artifact
-from kbuild.audit.claimed import claimed_torch
 from kbuild.cli.findings import show
 from kbuild.cli.options import environment_options, json_option, settings_from
 from kbuild.environment import inspect_environment
@@ -49,8 +49,14 @@ def command(artifacts: tuple[Path, ...], gpus: str, as_json: bool, **options: An
 
     Symbols are resolved against the torch of --env, or else against the torch that each package claims.
     """
+    gc.disable()  # Nothing here makes cycles, and looking for them takes a tenth of the time.
     settings = settings_from(options, None)
-    environment = inspect_environment(settings.env) if settings.env else None
+    with ThreadPoolExecutor(1) as pool:
+        # For a small wheel, asking the interpreter and importing the checks are most of the time.
+        asking = pool.submit(inspect_environment, settings.env) if settings.env else None
+        from kbuild.audit import audit_artifact
+        from kbuild.audit.claimed import claimed_torch
+    environment = asking.result() if asking else None
     torch = environment.require_torch() if environment else partial(claimed_torch, settings=settings)
     paths, gpu_archs = list(_artifacts(artifacts)), _gpus(gpus)
     findings: list[Finding] = []

@@ -1,5 +1,6 @@
 """Can this torch run here: its variant, the driver, the GPUs and NumPy?"""
 
+import glob
 import os
 import re
 from collections.abc import Iterator
@@ -110,9 +111,9 @@ def _check_locks(situation: Situation) -> Iterator[Finding]:
         return
     # A build keeps its lock file open.
     in_use = set()
-    for folder in Path("/proc").glob("[0-9]*/fd"):
+    for descriptor in glob.iglob("/proc/[0-9]*/fd/*"):
         with suppress(OSError):
-            in_use |= {os.readlink(descriptor) for descriptor in folder.iterdir()}
+            in_use.add(os.readlink(descriptor))
     for lock in locks:
         if str(lock.resolve()) not in in_use:
             evidence = f"No process of yours on this machine holds {lock}."

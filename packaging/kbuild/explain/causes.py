@@ -17,6 +17,10 @@ from kbuild.findings import Severity
 MAX_CAUSES = 64
 # After this many error lines with no success between them, more of the same cannot change the answer.
 _ENOUGH_ERRORS = 400
+_SHORT_LINE = 24
+_MAX_NOISE = 4096
+_NOISY_BLOCK = 300
+_DIGITS = b"0123456789"
 _MAX_CONTINUATIONS = 6
 _NEAR_BEFORE, _NEAR_AFTER = 6000, 1500
 _CONTEXT_BEFORE, _CONTEXT_AFTER = 48_000, 12_000
@@ -34,6 +38,8 @@ _QUOTED = re.compile(grammar.QUOTED)
 _WARNING = re.compile(grammar.WARNING)
 _ERROR_WORD = re.compile(grammar.ERROR_WORD)
 _NEW_MESSAGE = re.compile(grammar.NEW_MESSAGE)
+_HANDLED = re.compile(grammar.HANDLED)
+_UNDERLINE = re.compile(r"[~^ ]*\^[~^ ]*")
 _EXCEPTION = re.compile(r"[\w.]+(?:Error|Exception)\b")
 FAILED_PACKAGE = re.compile(
     r"(?:(?:wheels?|editable) for|Failed to (?:download and )?build) `?(?!installable|one or)(\w[\w.-]*)"
@@ -77,16 +83,34 @@ class Causes:
         self._causes: list[Cause] = []
         self._errors_seen = 0
         self._counted = (0, 1)
+        # Lines, less their digits, that looked like errors and were only quoted source or warnings.
+        self._noise: set[bytes] = set()
+        self._noise_hits = 0
 
     def scan(self, block: Block) -> None:
         position = block.start
         self._counted = (block.start, block.first_line)
-        while found := self._searcher().search(block.text, position, block.end):
+        searcher = self._searcher()
+        self._noise_hits, was_noisy = 0, self._noise_hits > _NOISY_BLOCK
+        searched = self._without_noise(block.text) if was_noisy else block.text
+        while position < block.end and (found := searcher.search(searched, position, block.end)):
             start, end = line_around(block.text, found.start())
-            self._read(block, start, end)
             position = end + 1
-            if position >= block.end:
-                break
+            shape = block.text[start:end].translate(None, _DIGITS)
+            if shape not in self._noise and self._read(block, start, end):
+                searcher = self._searcher()
+            else:
+                self._noise_hits += 1
+                if len(self._noise) < _MAX_NOISE:
+                    self._noise.add(shape)
+
+    def _without_noise(self, text: bytes) -> bytes:
+        """Templates repeat their warnings by the million; blanking them in bulk beats visiting each."""
+        pairs = zip(text.split(b"\n"), text.translate(None, _DIGITS).split(b"\n"), strict=True)
+        noise = self._noise
+        masked = b"\n".join([bytes(len(line)) if shape in noise else line for line, shape in pairs])
+        self._noise_hits = masked.count(b"\0\n")
+        return masked
 
     def _searcher(self) -> Any:
         """Looks only for lines that can still change the answer, so that a flood of errors stays fast."""
@@ -108,7 +132,8 @@ class Causes:
             shapes.append(grammar.DIAGNOSTIC)
         return block_searcher(tuple(shapes), not (flooded and certain))
 
-    def _read(self, block: Block, start: int, end: int) -> None:
+    def _read(self, block: Block, start: int, end: int) -> bool:
+        """Take one line into account. False if it, and any line like it, is noise."""
         line = parse_line(block.text[start:end])
         text = line.text
         if _TRIUMPH.search(text):
@@ -118,13 +143,18 @@ class Causes:
         elif _START.match(text):
             for cause in self._open(line):
                 cause.settled = cause.fatal
-        elif not _QUOTED.match(text) and not _HARMLESS.search(text):
-            self._errors_seen += 1
+        elif _QUOTED.match(text) or _HARMLESS.search(text):
+            return False
+        else:
             verdict = _VERDICT.search(text)
             summary = verdict or _SUMMARY.search(text)
-            self._consider(block, start, end, line, bool(summary))
+            if not self._consider(block, start, end, line, bool(summary)):
+                # Other lines were judged by their neighbours, and may be errors elsewhere.
+                return bool(_ERROR_WORD.search(text) or _EXCEPTION.match(text) or len(text) < _SHORT_LINE)
+            self._errors_seen += 1
             if summary or _EXCEPTION.match(text):
                 self._fail(line, bool(verdict))
+        return True
 
     def _open(self, line: Line) -> list[Cause]:
         """The unsettled causes of the job that printed this line. A line with no job speaks for all."""
@@ -156,9 +186,14 @@ class Causes:
         if gone and not any(cause.weight == Weight.CERTAIN for cause in self._causes):
             self._errors_seen = 0
 
-    def _consider(self, block: Block, start: int, end: int, line: Line, summary: bool) -> None:
+    def _consider(self, block: Block, start: int, end: int, line: Line, summary: bool) -> bool:
+        """Keep the line if it is a new cause. False if it is no error at all."""
         text = block.text
         continuation = [] if line.text.startswith("FAILED: ") else list(_continuation(text, end, line.job))
+        if continuation[:1] and _UNDERLINE.fullmatch(continuation[0]) and not _ERROR_WORD.search(line.text):
+            return False
+        if _HANDLED.search(line.text) and b"During handling" in text[end : end + 500]:
+            return False
         near = text[max(0, start - _NEAR_BEFORE) : end + _NEAR_AFTER]
         match = match_message(line.text, "".join([line.text, *continuation]), near)
         warning, error = _WARNING.search(line.text), _ERROR_WORD.search(line.text)
@@ -167,7 +202,7 @@ class Causes:
             weight = Weight.CERTAIN if _EXCEPTION.match(line.text) else Weight.GRAVE_WARNING
         elif only_warns:
             if not match or not kinds()[match.kind].after_install:
-                return
+                return bool(summary)
             weight = Weight.WARNING
         elif match:
             weight = Weight.CERTAIN
@@ -180,7 +215,7 @@ class Causes:
         elif _COMPLAINT.search(line.text):
             weight = Weight.COMPLAINT
         else:
-            return
+            return False
         kind = match.kind if match else "unknown"
         if self._is_new(kind, weight, line.job):
             counted, number = self._counted
@@ -191,6 +226,7 @@ class Causes:
             self._causes.append(
                 Cause(kind, weight, line, number, continuation, wrapped, before, after, facts)
             )
+        return True
 
     def _is_new(self, kind: str, weight: Weight, job: str) -> bool:
         alike = [cause for cause in self._causes if (cause.kind, cause.weight) == (kind, weight)]

@@ -4,7 +4,7 @@ RE2 searches whole blocks for these, so they keep to its syntax; a leading ^ mea
 own text.
 """
 
-_ERROR = r"(?:[eE]rror|ERROR|错误|錯誤|エラー|오류|ошибка|Fehler|[eE]rreur|[eE]rrore|erro)"
+_ERROR = r"(?:[eE]rrors?|ERROR|错误|錯誤|エラー|오류|ошибка|Fehler|[eE]rreur|[eE]rrore|erro)"
 _COLON = r" ?(?::|：)"
 
 # A compiler's own diagnostic, which is as good a cause as any that the catalogue knows.
@@ -64,9 +64,12 @@ HARMLESS = (
     r"|Error \d+ \(ignored\)|(?:listing git files|lsb_release)"
     r"|Unable to register cu\w+ factory|^-- |XFAIL|PASSED|SKIPPED|^Exception ignored"
 )
+# An attempt that the script expected to fail, such as fetching a ready-made wheel.
+HANDLED = r"(?:HTTP|URL)Error: "
 # Source text and commands, which tools quote and which hold the wording of errors that did not happen.
 QUOTED = (
-    r"^\d* *\||^(?:raise|except|assert|class|def|if|elif|print|echo|grep|return|RUN|warnings\.warn)\b"
+    r"^(?:❱ *)?\d* *(?:\||│)|^-+> "
+    r"|^(?:\d+ +)?(?:raise|except|assert|class|def|if|elif|print|echo|grep|return|RUN|warnings\.warn)\b"
     r"|^(?://|/\*|# |\++ |\$ |f?[\"'][^\"']*[\"'][,)]+$|#\s*error|\[\d+/\d+\] (?:RUN|\S*(?:\+\+|cc) ))"
     r"|^(?:TORCH_CHECK|AT_ERROR|throw|static_assert|printf|fprintf|std::cerr)\b"
 )

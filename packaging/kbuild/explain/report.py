@@ -18,6 +18,7 @@ _MENTIONS = [
     for pattern in (
         r"(?:torch\.__version__ *=|PyTorch [vV]ersion:|[ /'\"](?:py)?torch(?:==|-| )) *"
         r"(?P<torch>[12]\.\d\d?\.\d)(?:\+cu(?P<cuda_major>\d\d)(?P<cuda_minor>\d))?",
+        r"satisfied: torch\S* in .{0,300}\((?P<torch>[12]\.\d\d?\.\d)",
         r"(?:[/ ]python|Python )(?P<python>3\.\d\d?)\b",
         rf"used to (?:compile\s+PyTorch \(|build PyTorch: )(?P<cuda>{_VERSION})",
         rf"mismatches the version.{{0,150}}', '(?P<nvcc>{_VERSION})', '(?P<cuda>{_VERSION})'",
@@ -48,7 +49,7 @@ def report(cause: Cause, severity: Severity, given: Mapping[str, str]) -> Findin
     facts |= {name: value for name, value in cause.facts.items() if name != "project"}
     kind, symbols = cause.kind, _SYMBOL.findall(message)
     if kind == "torch-abi-mismatch" and symbols and (abi := string_abi(symbols[0])) is not None:
-        if _string_abi_of(facts.get("torch", "")) != abi:
+        if _string_abi_of(facts.get("torch", ""), facts.get("cuda", "")) != abi:
             kind, facts["abi"] = "cxx11-abi-mismatch", str(abi)
     elif kind == "unknown" and cause.weight == Weight.SUMMARY:
         facts["summary"] = "line"
@@ -63,10 +64,12 @@ def report(cause: Cause, severity: Severity, given: Mapping[str, str]) -> Findin
     return finding(kind, "\n".join(evidence), severity, **facts)
 
 
-def _string_abi_of(torch: str) -> int | None:
-    """Of PyTorch's own wheels. Those of 2.6 came both ways."""
+def _string_abi_of(torch: str, cuda: str) -> int | None:
+    """Of PyTorch's own wheels. Those of 2.6 came both ways, the new one with CUDA 12.6."""
     release = numbers(torch)[:2]
-    return None if not release or release == (2, 6) else int(release > (2, 6))
+    if release == (2, 6):
+        return int(numbers(cuda) >= (12, 6)) if cuda else None
+    return int(release > (2, 6)) if release else None
 
 
 def _shortened(text: str) -> str:
