@@ -36,7 +36,10 @@ def _entry(name: str, kind: Kind) -> str:
     commands = [f"`kbuild {word}`" for word in kind.caught.split() if word != "prevented"]
     caught = f"Found by {', '.join(commands)}." + " A kbuild build avoids it." * ("prevented" in kind.caught)
     looks = "".join(f"    {line}\n" for line in kind.looks)
-    return f"### `{name}`\n\n{looks}\n{_literal(kind.cause)}\n\n**Fix:** {_literal(finding(name, '').fix)}\n\n{caught}\n"
+    lines = finding(name, "").fix.splitlines()
+    fix = "\n\n".join(f"  {line}" if line.startswith("  ") else _literal(line) for line in lines)
+    cause = _literal(kind.cause)
+    return f"### `{name}`\n\n{looks}\n{cause}\n\n**Fix:** {fix}\n\n{caught}\n"
 
 
 def page() -> str:

@@ -41,10 +41,13 @@ def kinds() -> dict[str, Kind]:
 
 
 def finding(kind: str, evidence: str, severity: Severity = "error", /, **facts: str) -> Finding:
-    """A finding whose fix is the most specific one that these facts allow. Empty facts count as unknown."""
+    """A finding whose fix is the most specific one that these facts allow.
+
+    A fact that is empty, or that a command would take for an option, counts as unknown.
+    """
     entry = kinds()[kind]
     defaults = {"project": "PACKAGE" if entry.after_install or entry.stage == "package" else "."}
-    known = {name: value for name, value in facts.items() if value}
+    known = {name: value for name, value in facts.items() if value and value[0] != "-"}
     return Finding(kind, severity, evidence, write_fix(entry.fixes, defaults | known))
 
 

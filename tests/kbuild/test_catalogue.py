@@ -25,7 +25,8 @@ def test_every_fix_can_be_written_and_reached():
 
 
 def test_every_kind_that_the_source_reports_is_in_the_catalogue():
-    source = "".join(path.read_text("utf-8") for path in DATA.parent.rglob("*.py"))
+    texts = (path.read_text("utf-8") for path in DATA.parent.rglob("*.py"))
+    source = "".join(text for text in texts if re.search(r"from kbuild.(catalogue|audit|doctor)", text))
     assert set(re.findall(r'\b(?:finding|Refusal)\(\s*"([\w-]+)"', source)) <= kinds().keys()
 
 

@@ -13,7 +13,7 @@ from packaging.tags import Tag
 
 from kbuild.audit import archive
 from kbuild.audit.archive import Member, Refusal, TarEntry
-from kbuild.audit.package import Package, some
+from kbuild.audit.package import MAX_FIELD_LENGTH, Package, some
 from kbuild.binary.libraries import supplier
 from kbuild.findings import Finding
 
@@ -84,7 +84,11 @@ def read_conda(path: Path) -> tuple[Package, list[Finding]]:
         raise archive.damaged(f"it does not decompress ({error})") from error
     index = _decode(texts, "info/index.json", _Index)
     # Each is `name [version [build]]`.
-    specs = [re.sub(r"^([\w.-]+)(?=[<>=!])", r"\1 ", spec).split() for spec in index.depends if spec.strip()]
+    specs = [
+        re.sub(r"^([\w.-]+)(?=[<>=!])", r"\1 ", spec[:MAX_FIELD_LENGTH]).split()
+        for spec in index.depends
+        if spec.strip()
+    ]
     package = Package(
         name=index.name,
         version=index.version,

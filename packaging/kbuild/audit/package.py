@@ -19,6 +19,8 @@ from kbuild.catalogue import finding
 from kbuild.findings import Finding, Severity
 from kbuild.target import Accel, numbers
 
+# Of a version or a requirement. Python refuses to read much longer numbers.
+MAX_FIELD_LENGTH = 2000
 FIRST_STABLE_TORCH = (2, 9)
 # Enough releases, past and future, to tell which ones a requirement admits.
 _RELEASES = [(1, minor) for minor in range(14)] + [(2, minor) for minor in range(30)]
@@ -153,7 +155,7 @@ def read_requirements(texts: Iterable[str]) -> tuple[list[str], SpecifierSet | N
     names, torch, malformed = [], None, []
     for text in texts:
         try:
-            requirement = Requirement(text)
+            requirement = Requirement(text[:MAX_FIELD_LENGTH])
             if "extra" in str(requirement.marker):
                 continue
             names.append(canonicalize_name(requirement.name))

@@ -20,7 +20,7 @@ from packaging.utils import (
 )
 
 from kbuild.audit.archive import Member, Refusal, Zip, open_zip, scan
-from kbuild.audit.package import Package, read_requirements, some
+from kbuild.audit.package import MAX_FIELD_LENGTH, Package, read_requirements, some
 from kbuild.findings import Finding
 
 _ALGORITHMS = ("sha256", "sha384", "sha512")
@@ -120,7 +120,7 @@ def _check_metadata(package: Package, info: str, metadata: Message, wheel: Messa
         "Its .dist-info folder": (folder_name, folder_version),
     }
     for place, (name, version) in stated.items():
-        public, _, local = canonicalize_version(version).partition("+")
+        public, _, local = canonicalize_version(version[:MAX_FIELD_LENGTH]).partition("+")
         ours, _, our_local = canonicalize_version(package.version).partition("+")
         if (canonicalize_name(name), public, local) != (package.name, ours, our_local):
             # Several projects add their label to the file name alone, which pip lets pass and uv may not.

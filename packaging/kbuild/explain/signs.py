@@ -9,6 +9,7 @@ import re2
 
 from kbuild.catalogue import Sign, kinds
 
+_MAX_FACT_LENGTH = 200
 _QUOTE = "(?:['\"`]|‘|’|“|”|„|« ?| ?»)"
 # How gcc in any language, clang, MSVC and nvcc say that a header is missing.
 _MISSING_HEADER = (
@@ -87,7 +88,7 @@ def _compiled(text: str) -> Any:
 
 def _facts(pattern: Pattern, text: str) -> dict[str, str]:
     groups = _compiled(pattern.text).search(text).groupdict()
-    return {name: value for name, value in groups.items() if value}
+    return {name: value for name, value in groups.items() if value and len(value) <= _MAX_FACT_LENGTH}
 
 
 def match_message(line: str, whole: str, surroundings: bytes) -> Match | None:
