@@ -49,7 +49,7 @@ def test_a_slower_or_busier_machine_is_not_blamed_on_the_code():
     assert verdict(case("a", 100), case("a", 400, best_control_us=126)) == "slower"
     assert verdict(case("a", 180, best_control_us=126), case("a", 100)) == "unclear"
     starved = case("a", 300)
-    starved.backends[0].best_waited = 0.65
+    starved.backends[0].waited = 0.65
     assert verdict(case("a", 100), starved) == "unclear"
 
 

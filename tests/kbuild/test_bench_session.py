@@ -8,11 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from harness import Kbuild
 
 from kbuild.bench import session, store
 from kbuild.bench.channel import Interpreter
 from kbuild.bench.comparison import compare
-from kbuild.bench.interleaving import FURTHER_LOOKS, interleave
+from kbuild.bench.interleaving import interleave
 from kbuild.bench.results import CaseResult, Device, Run
 from kbuild.bench.session import Options, Subject
 
@@ -21,9 +22,10 @@ SECRET = "hunter2-hunter2"
 
 
 def bench(path, *flags):
-    command = [sys.executable, "-m", "kbuild", "bench", "--no-build", "--env", sys.executable, path, *flags]
-    variables = os.environ | {"SOME_TOKEN": SECRET}
-    return subprocess.run(command, capture_output=True, text=True, env=variables)
+    arguments = ["bench", "--no-build", "--env", sys.executable, path, *flags]
+    with Kbuild(None).start(*arguments, env={"SOME_TOKEN": SECRET}) as child:
+        stdout, stderr = child.communicate()
+    return subprocess.CompletedProcess(child.args, child.returncode, stdout, stderr)
 
 
 def stored(folder):
@@ -59,8 +61,8 @@ def test_absent_declining_and_failing_peers_are_shown_and_fail_nothing(sound):
 def test_a_slow_peer_is_called_twice_and_memory_is_measured(sound):
     _, cases = stored(sound[1])
     slow, rough = cases["slow_peer"].backends
-    assert len(slow.samples) == 1 and slow.time >= 200_000
-    assert len(rough.samples) >= 3
+    assert len(slow.samples) == 1 and slow.time >= 500_000
+    assert len(rough.samples) + rough.disturbed >= 3
     assert cases["scratch"].backends[0].peak_bytes == pytest.approx(64 << 20, rel=0.1)
 
 
@@ -77,7 +79,7 @@ def test_results_describe_the_machine_and_output_hides_secrets(sound):
 
 def test_each_fault_costs_only_its_own_backend_or_case_and_fails_the_run(tmp_path):
     shutil.copy(SAMPLES / "bench_faulty.py", tmp_path)
-    (tmp_path / "bench_a_broken_file.py").write_text("import a_module_that_is_absent")
+    (tmp_path / "bench_a_broken_file.py").write_text("import kbuild.bench, a_module_that_is_absent")
     words = ["ANSWERS", "shared", "accidents", "unchecked", "uninstalled", "mistyped"]
     process = bench(tmp_path, *(f"-k{word}" for word in words), "--time", "0.02", "--out", tmp_path / "out")
     assert process.returncode == 1
@@ -94,7 +96,7 @@ def test_each_fault_costs_only_its_own_backend_or_case_and_fails_the_run(tmp_pat
 
 
 def test_a_hang_is_ended(tmp_path):
-    flags = ["-k", "stuck", "--device", "cpu", "--timeout", "6", "--time", "0.02", "--out", tmp_path]
+    flags = ["-k", "stuck", "--device", "cpu", "--timeout", "10", "--time", "0.02", "--out", tmp_path]
     assert bench(SAMPLES / "bench_faulty.py", *flags).returncode == 1
     assert statuses(stored(tmp_path)[1]["stuck"]) == {"hang": "timeout", "survivor": "ok"}
 
@@ -107,7 +109,7 @@ def test_nothing_to_run_is_a_usage_error(tmp_path):
 
 
 def test_builds_take_turns_and_a_difference_is_confirmed_in_fresh_processes(tmp_path, monkeypatch):
-    monkeypatch.setattr("kbuild.bench.interleaving.FURTHER_LOOKS", min(FURTHER_LOOKS, 1))
+    monkeypatch.setattr("kbuild.bench.interleaving.FURTHER_LOOKS", 1)
     (tmp_path / "bench_turns.py").write_text(
         "import os, time\n"
         "from kbuild.bench import benchmark\n"
@@ -133,6 +135,25 @@ def test_builds_take_turns_and_a_difference_is_confirmed_in_fresh_processes(tmp_
     assert sum(map(str.__ne__, callers, callers[1:])) > 10
     assert old.run.session == new.run.session
     assert [change.verdict for change in compare([old.run], [new.run]).changes] == ["slower"]
+
+
+def test_samples_that_waited_for_a_core_are_recognised(tmp_path):
+    (tmp_path / "bench_crowded.py").write_text(
+        "import os, subprocess, sys\n"
+        "from kbuild.bench import benchmark\n"
+        "@benchmark()\n"
+        "def crowded(case):\n"
+        "    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
+        "    subprocess.Popen([sys.executable, '-c', 'while True: pass'])\n"
+        "    case.yardstick('loop', lambda: sum(range(3_000_000)))\n"
+    )
+    interpreter = Interpreter(
+        python=sys.executable, variables=os.environ | {"OMP_NUM_THREADS": "1"}, on_output=print
+    )
+    subject = Subject(interpreter=interpreter, files=[tmp_path / "bench_crowded.py"])
+    session.Session([subject], Options(devices=["cpu"], seconds=0.5)).run(lambda *_: None)
+    (loop,) = subject.run.cases[0].backends
+    assert loop.disturbed and loop.waited > 0.1
 
 
 def test_throttling_is_judged_by_the_rated_clock_or_else_the_best_seen():

@@ -134,7 +134,7 @@ class _Pair:
         if (old.bytes, old.ops, old.metric) != (new.bytes, new.ops, new.metric):
             change.reason = "the benchmark itself changed"
             return
-        paired = min(len(was.samples), len(now.samples)) >= FEWEST_PAIRS
+        paired = min(len(was.samples), len(now.samples)) >= FEWEST_PAIRS and not (was.waited or now.waited)
         if paired and self.old.session and self.old.session == self.new.session:
             ratio, change.verdict, change.reason = self._interleaved(was, now)
         else:
@@ -166,8 +166,8 @@ class _Pair:
         value = min(now.samples) / min(was.samples)
         # How much of the change could be the machine's: its speed at the control work, and waits for a core.
         drift = (new.best_control_us or 1) / (old.best_control_us or 1)
-        low = value * (1 - now.best_waited) / max(drift, 1)
-        high = value / max(1 - was.best_waited, 1e-9) / min(drift, 1)
+        low = value * (1 - now.waited) / max(drift, 1)
+        high = value / max(1 - was.waited, 1e-9) / min(drift, 1)
         ratio = Estimate(value, low, high)
         same = min(limit, 1 + SEPARATE_SAME)
         if few := min(len(was.samples), len(now.samples)) < 3:

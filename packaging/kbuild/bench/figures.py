@@ -115,7 +115,7 @@ def notes(case: CaseResult, measurement: Measurement) -> list[str]:
         "host time": case.metric == "host",
         "waits on the host": measurement.host_bound,
         "throttled": case.throttled,
-        "busy machine": measurement.waited > 0.1,
+        "busy machine": 2 * measurement.disturbed >= count,
         f"{count} sample{'s' * (count > 1)}": count < 6,
     }
     return [note for note, applies in flags.items() if applies]

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from kbuild.bench.comparison import compare
+from kbuild.bench.comparison import INTERLEAVED_THRESHOLD, Change, compare
 from kbuild.bench.results import Run
 from kbuild.bench.session import Observer, Options, Session, Subject
 
@@ -15,12 +15,18 @@ def interleave(old: Subject, new: Subject, options: Options, observe: Observer) 
     Session([old, new], options).run(observe)
     for _ in range(FURTHER_LOOKS):
         changes = compare([old.run], [new.run], options.threshold).changes
-        doubtful = {(each.case, each.device) for each in changes if each.ratio and each.verdict != "same"}
+        doubtful = {(each.case, each.device) for each in changes if _needs_another_look(each)}
         if not doubtful:
             return
         again = [dataclasses.replace(each, run=Run(), time_peers=False) for each in (old, new)]
         Session(again, dataclasses.replace(options, only=doubtful)).run(observe)
         _pool(old.run, new.run, again[0].run, again[1].run)
+
+
+def _needs_another_look(change: Change) -> bool:
+    if change.ratio is None or change.verdict == "same":
+        return False
+    return change.verdict != "unclear" or change.ratio > 1 + INTERLEAVED_THRESHOLD / 2
 
 
 def _pool(*runs: Run) -> None:
@@ -30,8 +36,10 @@ def _pool(*runs: Run) -> None:
     ]
     for key in set.intersection(*map(set, indexes)):
         old, new, more_old, more_new = (index[key] for index in indexes)
-        pairs = [
-            *zip(old.samples, new.samples, strict=False),
-            *zip(more_old.samples, more_new.samples, strict=False),
-        ]
-        old.samples, new.samples = map(list, zip(*pairs, strict=True))
+        looks = [(old, new), (more_old, more_new)]
+        undisturbed = [look for look in looks if not any(each.waited for each in look)]
+        if pairs := [
+            pair for was, now in undisturbed for pair in zip(was.samples, now.samples, strict=False)
+        ]:
+            old.samples, new.samples = map(list, zip(*pairs, strict=True))
+            old.waited = new.waited = 0.0

@@ -20,7 +20,7 @@ BROKEN: tuple[Status, ...] = ("wrong", "error", "crashed", "timeout")
 
 
 class Measurement(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
-    """One backend on one case. Sample i of every backend comes from round i."""
+    """One backend on one case. Samples are in the order of the rounds."""
 
     backend: str
     role: Role
@@ -31,9 +31,10 @@ class Measurement(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     host_us: Amount | None = None
     peak_bytes: int | None = None
     host_bound: bool = False
-    # The share of the time spent waiting for a core: in the median sample, and in the fastest.
+    # How many samples had to wait for a core. They are dropped, unless that leaves none.
+    disturbed: int = 0
+    # In that event, the share of the fastest one that was waiting.
     waited: Share = 0.0
-    best_waited: Share = 0.0
 
     @property
     def time(self) -> float:

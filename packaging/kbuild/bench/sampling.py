@@ -15,6 +15,8 @@ MOST_ROUNDS = 60
 ENOUGH_ROUNDS = 12
 FEWEST_ROUNDS = 3
 LOW_NOISE = 0.005
+# On a busy machine, sampling may take this many times as long to make up for what was disturbed.
+OVERTIME = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +66,7 @@ class _Contender:
     measurement: Measurement
     readings: list[dict[str, Any]] = field(default_factory=list)
     spent: float = 0.0
+    productive: float = 0.0
 
     def ask(self, request: str, **arguments: Any) -> Any:
         """The reply, or None once the measurement says why there is none."""
@@ -80,6 +83,13 @@ class _Contender:
     @property
     def ok(self) -> bool:
         return self.measurement.status == "ok"
+
+    def has_time(self, share: float) -> bool:
+        return self.productive < share and self.spent < OVERTIME * share
+
+    def kept(self) -> list[dict[str, Any]]:
+        """The readings that nothing disturbed, if there are any."""
+        return [reading for reading in self.readings if not reading["disturbed"]] or self.readings
 
 
 def measure(sides: Sequence[Side], seconds: float) -> Iterator[list[CaseResult | None]]:
@@ -162,7 +172,9 @@ def _take_turns(contenders: list[_Contender], seconds: float, paired: bool) -> l
     for contender in contenders:
         if warm := contender.ask("warm"):
             contender.measurement.peak_bytes = warm["peak_bytes"]
-            if warm["device"] > seconds:  # Too slow to call a third time.
+            if warm["device"] > seconds * (
+                OVERTIME if warm["disturbed"] else 1
+            ):  # Too slow to call a third time.
                 contender.readings.append(warm)
                 continue
             active.append(contender)
@@ -178,10 +190,11 @@ def _take_turns(contenders: list[_Contender], seconds: float, paired: bool) -> l
             start = time.perf_counter()
             if contender.ok and (reading := contender.ask("sample", span=span)):
                 contender.readings.append(reading)
+                contender.productive += reading["productive"]
             contender.spent += time.perf_counter() - start
         controls.append(_control(contenders[0]))
-        active = [each for each in active if each.ok and (rounds < FEWEST_ROUNDS or each.spent < share)]
-        if not active or (not paired and rounds >= ENOUGH_ROUNDS and all(map(_is_steady, active))):
+        active = [each for each in active if each.ok and (rounds < FEWEST_ROUNDS or each.has_time(share))]
+        if not active or (not paired and all(map(_is_steady, active))):
             break
     for contender in contenders:
         if contender.ok:
@@ -199,22 +212,23 @@ def _control(contender: _Contender) -> float:
 
 
 def _microseconds(contender: _Contender, metric: str) -> list[float]:
-    return [rounded(max(reading[metric], 1e-9) * 1e6) for reading in contender.readings]
+    return [rounded(max(reading[metric], 1e-9) * 1e6) for reading in contender.kept()]
 
 
 def _is_steady(contender: _Contender) -> bool:
-    return stats.noise(_microseconds(contender, contender.side.description["metric"])) < LOW_NOISE
+    samples = _microseconds(contender, contender.side.description["metric"])
+    return len(samples) >= ENOUGH_ROUNDS and stats.noise(samples) < LOW_NOISE
 
 
 def _summarise(contender: _Contender) -> None:
     measurement = contender.measurement
     measurement.samples = _microseconds(contender, contender.side.description["metric"])
     if contender.side.listed.device == "cpu":
-        by_time = sorted(contender.readings, key=lambda reading: reading["device"])
-        shares = [round(reading.get("waited", 0.0) / reading["device"], 2) for reading in by_time]
-        measurement.waited, measurement.best_waited = shares[len(shares) // 2], shares[0]
+        measurement.disturbed = sum(reading["disturbed"] for reading in contender.readings)
+        best = min(contender.kept(), key=lambda reading: reading["device"])
+        measurement.waited = round(best["waited"], 2) if best["disturbed"] else 0.0
     else:
         measurement.device_us = rounded(statistics.median(_microseconds(contender, "device")))
         measurement.host_us = rounded(statistics.median(_microseconds(contender, "host")))
-        waits = sum(reading.get("host_bound", False) for reading in contender.readings)
+        waits = sum(reading["host_bound"] for reading in contender.readings)
         measurement.host_bound = 2 * waits > len(contender.readings)

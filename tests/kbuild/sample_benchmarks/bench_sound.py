@@ -74,7 +74,7 @@ def slow_peer(case):
     def slow():
         calls.append(1)
         assert len(calls) <= 2
-        time.sleep(0.2)
+        time.sleep(0.5)
         return 1.0
 
     case.peer("slow", slow)

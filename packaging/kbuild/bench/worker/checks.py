@@ -83,6 +83,8 @@ def _assert_close(actual: Any, expected: Any, check: Check) -> None:
 def _identical(actual: Any, expected: Any) -> bool:
     if isinstance(actual, tuple) and isinstance(expected, tuple):
         return len(actual) == len(expected) and all(map(_identical, actual, expected))
+    if isinstance(actual, (int, float)) and isinstance(expected, (int, float)):
+        return actual == expected
     return (
         isinstance(actual, Tensor)
         and isinstance(expected, Tensor)

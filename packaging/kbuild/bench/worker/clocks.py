@@ -17,6 +17,8 @@ import torch
 from kbuild.bench.authoring import Call
 from kbuild.bench.worker.host import MIB, ThreadPlacement
 
+DISTURBED_SHARE = 0.1
+
 
 @dataclass
 class Timed:
@@ -31,8 +33,10 @@ class Timed:
 class Sample:
     device: float
     host: float
+    productive: float  # How long taking it took, less what was lost to other processes.
     host_bound: bool = False
-    waited: float = 0.0  # The part of the time that went to waiting for a core.
+    disturbed: bool = False
+    waited: float = 0.0  # The share of the time that went to waiting for a core.
 
 
 @dataclass
@@ -54,6 +58,9 @@ def _fitting(span: float, each: float, most: int) -> int:
 class CpuClock:
     # Short enough that most batches escape being descheduled on a busy machine.
     BATCH_SECONDS = 200e-6
+    # Waits this short are the pool waking up, which belongs to the call.
+    WAKING_SECONDS = 200e-6
+    PATIENCE = 20
 
     def __init__(self, placement: ThreadPlacement) -> None:
         self._placement = placement
@@ -63,22 +70,24 @@ class CpuClock:
         """A call on the CPU is complete when it returns."""
 
     def sample(self, timed: Timed, span: float) -> Sample:
-        """The best of the batches that fit `span`: other processes only ever add time."""
+        """The best of the batches that fit `span`. Those that had to wait for a core use none of it."""
         calls = _fitting(self.BATCH_SECONDS, timed.seconds, 1000)
         self._placement.go_home()
-        deadline = perf_counter() + span
-        # Asking the kernel takes time, and short batches have no need of it.
-        waits = self._placement.seconds_waited if timed.seconds > 2 * self.BATCH_SECONDS else float
-
-        def batch() -> tuple[float, float]:
-            before = waits()
-            return _per_call(timed.call, calls), (waits() - before) / calls
-
-        best = batch()
-        while perf_counter() + best[0] * calls < deadline:
-            best = min(best, batch())
-        timed.seconds, waited = best
-        return Sample(timed.seconds, timed.seconds, waited=min(waited, timed.seconds))
+        deadline = perf_counter() + self.PATIENCE * span
+        batches, productive = [], 0.0
+        waits = self._placement.seconds_waited()
+        while True:
+            seconds = _per_call(timed.call, calls) * calls
+            before, waits = waits, self._placement.seconds_waited()
+            waited = max(0.0, min(waits - before, seconds))
+            disturbed = waited > max(DISTURBED_SHARE * seconds, self.WAKING_SECONDS)
+            batches.append((disturbed, seconds, waited))
+            productive += 0 if disturbed else seconds
+            if (not disturbed and productive + seconds > span) or perf_counter() > deadline:
+                break
+        disturbed, seconds, waited = min(batches)
+        timed.seconds = seconds / calls
+        return Sample(timed.seconds, timed.seconds, productive, disturbed=disturbed, waited=waited / seconds)
 
     def control(self) -> float:
         """The time of a fixed piece of work, which tells how fast the machine is just now."""
@@ -155,6 +164,7 @@ class GpuClock:
         return self._start.elapsed_time(self._end) / 1e3, caught_up
 
     def sample(self, timed: Timed, span: float) -> Sample:
+        start = perf_counter()
         hold = min(3 * timed.host_seconds + 200e-6, self.LONGEST_HOLD)
         if timed.seconds > self.LONGEST_HOLD:  # One call must serve for both figures.
             host: list[float] = []
@@ -168,7 +178,8 @@ class GpuClock:
             timed.host_seconds = statistics.median(_per_call(timed.call, 1) for _ in range(calls))
             torch.cuda.synchronize()
         timed.seconds = statistics.median(seconds for seconds, _ in timings)
-        return Sample(timed.seconds, timed.host_seconds, all(caught_up for _, caught_up in timings))
+        host_bound = all(caught_up for _, caught_up in timings)
+        return Sample(timed.seconds, timed.host_seconds, perf_counter() - start, host_bound)
 
     def control(self) -> float:
         """The time of a fixed number of cycles, which gives the clock rate just now."""

@@ -40,7 +40,8 @@ class ThreadPlacement:
         before = set(os.listdir("/proc/self/task"))
         torch.ones(MIB, dtype=torch.uint8, device="cpu")
         pool = sorted(map(int, set(os.listdir("/proc/self/task")) - before))
-        files = [f"/proc/self/task/{thread}/schedstat" for thread in (os.getpid(), *pool)]
+        # A few stand for all: reading more between two batches would let the pool fall asleep.
+        files = [f"/proc/self/task/{thread}/schedstat" for thread in (os.getpid(), *pool[:7])]
         self._schedules = [os.open(file, os.O_RDONLY) for file in files if os.path.exists(file)]
         share = len(self._cpus) // (len(pool) + 1)
         self._home = self._cpus[:share] if pool else []

@@ -22,7 +22,7 @@ import torch
 from kbuild.bench import authoring
 from kbuild.bench.authoring import Backend, Benchmark, Case, Decline, Params
 from kbuild.bench.worker import checks, host, passes
-from kbuild.bench.worker.clocks import CpuClock, GpuClock, Timed
+from kbuild.bench.worker.clocks import DISTURBED_SHARE, CpuClock, GpuClock, Sample, Timed
 
 _NO_REFERENCE: Any = object()
 
@@ -192,13 +192,17 @@ class Server:
         timed, clock = self._timed[backend], self._clock(self._case.device)
         with passes.entered(self._case, self._case.backends[backend], self._pass):
             with clock.peak_memory() as peak:
-                start = perf_counter()
+                waits, start = self._placement.seconds_waited(), perf_counter()
                 result = timed.call()
                 timed.host_seconds = perf_counter() - start
                 clock.synchronize()
                 timed.seconds = perf_counter() - start
+                waited = min(1.0, (self._placement.seconds_waited() - waits) / timed.seconds)
             del result
-        return {"device": timed.seconds, "host": timed.host_seconds, "peak_bytes": peak.bytes}
+        sample = Sample(
+            timed.seconds, timed.host_seconds, 0.0, disturbed=waited > DISTURBED_SHARE, waited=waited
+        )
+        return {**vars(sample), "peak_bytes": peak.bytes}
 
     def sample(self, backend: str, span: float) -> dict[str, Any]:
         with passes.entered(self._case, self._case.backends[backend], self._pass), _no_collection():
