@@ -10,6 +10,12 @@ from harness import PROJECTS, REPOSITORY, commit_all, git
 SUITE = {name: REPOSITORY / name for name in ("kernels_py", "csrc")}
 CPU = ["--accel", "cpu"]
 CUDA = ["--accel", "cu130", "--gpu-arch", "9.0", "--toolchain", "system"]
+# With no external function, nvcc makes up the namespace's name.
+PRIVATE_KERNEL = """
+namespace { __global__ void fill(float* out) { *out = 1; } }
+template <class T> void launch(T* out) { fill<<<1, 1>>>(out); }
+template void launch(float*);
+"""
 
 
 @pytest.mark.parametrize(
@@ -27,6 +33,8 @@ def test_two_builds_of_one_commit_are_identical(kbuild, tmp_path, request, folde
     origin = tmp_path / "origin"
     for name, folder in folders.items():
         shutil.copytree(folder, origin / name, ignore=shutil.ignore_patterns("__pycache__", "build", "*.so"))
+    for kernel in origin.glob("shared/kernel.cu"):
+        kernel.write_text(PRIVATE_KERNEL)
     commit_all(origin)
     toolkit = {"CUDA_HOME": request.getfixturevalue("cuda_13")} if flags == CUDA else {}
     hashes = []

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from kbuild.files import fingerprint
 from kbuild.launcher.archs import with_archs
 from kbuild.launcher.call import Call, Option
 from kbuild.launcher.context import Context
 from kbuild.launcher.wrappers import Wrappers
+from kbuild.target import numbers
 
 _DRAFTS = {"98": 0, "0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "2c": 26}
 _UNDECLARED = re.compile(
@@ -58,7 +60,7 @@ class Repairs:
             call = call.adding(*call.for_host(*maps))
             if call.role == "nvcc" and call.has("-c", "-dc") and call.has("-o"):
                 # Its temporary files' names end up in the object, and by default hold its process id.
-                call = call.adding("--objdir-as-tempdir")
+                call = self._with_steady_names(call.adding("--objdir-as-tempdir"))
         return call
 
     def machine_paths(self, call: Call) -> list[tuple[str, str]]:
@@ -72,6 +74,22 @@ class Repairs:
             names[call.cwd] = "build"
         names |= {context.source: ".", context.work: "kbuild"}
         return sorted(((str(folder), name) for folder, name in names.items()), key=lambda pair: len(pair[0]))
+
+    def _with_steady_names(self, call: Call) -> Call:
+        """nvcc names what is local to a file after the file's absolute path and its own process id."""
+        gpu = self._context.toolchain.gpu
+        # Separate compilation links by these names, so there nvcc's own guarantee of uniqueness stays.
+        if not gpu or len(call.sources) != 1 or call.has("-dc") or call.last("-rdc") == "true":
+            return call
+        identity = " ".join([os.path.normpath(call.cwd / call.sources[0]), *call.values("-D")])
+        for folder, name in reversed(self.machine_paths(call)):
+            identity = identity.replace(folder, name)
+        seed = f"unit-{fingerprint(identity)}"
+        call = call.adding("-Xcudafe", f"--orig_src_path_name={seed}")
+        has_own_seed = any("frandom-seed" in option.name for option in call.options)
+        if numbers(gpu.accel.version) >= (12, 9) and not has_own_seed:
+            call = call.adding(f"-frandom-seed={seed}")
+        return call
 
     def _with_toolchain(self, call: Call) -> Call:
         context, wrappers = self._context, self._wrappers

@@ -5,9 +5,9 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
   OUTPUT_VARIABLE TORCH OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
+set(CMAKE_CUDA_ARCHITECTURES 80)
 add_library(ops MODULE ../shared/ops.cpp)
 if(DEFINED ENV{FORCE_CUDA})
-  set(CMAKE_CUDA_ARCHITECTURES 80)
   enable_language(CUDA)
   target_sources(ops PRIVATE ../shared/kernel.cu)
 endif()
