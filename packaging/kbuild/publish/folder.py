@@ -154,10 +154,11 @@ class Folder(Destination):
                 write_atomically(self.root / FILE_NAME, msgspec.json.encode(catalog))
             entries = {entry.path: entry for entry in catalog.entries}
             known = set(entries)
+            for folder in {(self.root / _path_of(package)).parent for package in packages}:
+                for leftover in folder.glob(".*.partial"):
+                    leftover.unlink()
             for package in packages:
                 path = _path_of(package)
-                for leftover in (self.root / path).parent.glob(".*.partial"):
-                    leftover.unlink()
                 entries[path] = self._store(package, entries.get(path))
             new_to_channel = any(each.format == "conda" and _path_of(each) not in known for each in packages)
             if new_to_channel or ((self.root / "conda").exists() and not (self.root / _REPODATA).exists()):
