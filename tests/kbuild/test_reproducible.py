@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import pytest
-from harness import PROJECTS, REPOSITORY, commit_all, git
+from harness import PROJECTS, REPOSITORY, commit_all, edit, git
 
 SUITE = {name: REPOSITORY / name for name in ("kernels_py", "csrc")}
 CPU = ["--accel", "cpu"]
@@ -35,6 +35,7 @@ def test_two_builds_of_one_commit_are_identical(kbuild, tmp_path, request, folde
         shutil.copytree(folder, origin / name, ignore=shutil.ignore_patterns("__pycache__", "build", "*.so"))
     for kernel in origin.glob("shared/kernel.cu"):
         kernel.write_text(PRIVATE_KERNEL)
+        edit(origin / "python/CMakeLists.txt", "add_library", "set(CMAKE_SKIP_BUILD_RPATH ON)\nadd_library")
     commit_all(origin)
     toolkit = {"CUDA_HOME": request.getfixturevalue("cuda_13")} if flags == CUDA else {}
     hashes = []
