@@ -51,6 +51,9 @@ def test_a_slower_or_busier_machine_is_not_blamed_on_the_code():
     starved = case("a", 300)
     starved.backends[0].waited = 0.65
     assert verdict(case("a", 100), starved) == "unclear"
+    interrupted = case("a", 700, count=1)
+    interrupted.backends[0].disturbed = 8
+    assert verdict(case("a", 100), interrupted) == "unclear"
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

@@ -1,17 +1,18 @@
 """Counts false alarms and missed slowdowns: kbuild's gate, and one on a torch.utils.benchmark median.
 
-python tests/studies/false_alarms.py OUT_FOLDER [TRIALS]
+python tests/studies/false_alarms.py OUT_FOLDER
 
 Every timing is made in a fresh process. Raw results are kept in OUT_FOLDER, and a second start goes on
-from them. The first quarter of the trials also time a planted slowdown.
+from them; with --tally it only counts. Each of the separate runs is set against the three before it.
 """
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 
 from kbuild.bench import benchmark, grid
@@ -19,6 +20,9 @@ from kbuild.bench import benchmark, grid
 WORKLOADS = ["tiny", "compute", "memory"]
 STEPS = 10
 SECONDS = 0.5
+COMPARISONS = 40
+SEPARATE_RUNS = 16
+PLANTED_RUNS = range(1, 11)
 
 
 def workload(name, steps):
@@ -78,68 +82,82 @@ def plain_medians(plant):
     return {f"{name} {steps}": median(workload(name, steps)) for steps in all_steps for name in WORKLOADS}
 
 
-def collect(out, trials):
+def collect(out):
     import msgspec
 
-    def keep(name, produce):
+    def keep(name, produce, *arguments):
         if not (out / name).exists():
-            start, value = time.monotonic(), produce()
+            start, value = time.monotonic(), produce(*arguments)
             record = {"seconds": time.monotonic() - start, "load": os.getloadavg()[0], "value": value}
             (out / name).write_bytes(msgspec.json.encode(record))
 
+    def plain(plant):
+        return json.loads(subprocess.check_output([sys.executable, __file__, "--plain", str(int(plant))]))
+
     out.mkdir(parents=True, exist_ok=True)
-    for trial in range(trials + 1):
-        plant = 0 < trial <= trials // 4
-        plain = [sys.executable, __file__, "--plain", str(int(plant))]
-        keep(f"separate-{trial}.json", lambda plant=plant: kbuild_runs([20], plant))
-        keep(f"plain-{trial}.json", lambda plain=plain: json.loads(subprocess.check_output(plain)))
-        if trial:
-            keep(f"interleaved-{trial}.json", lambda plant=plant: kbuild_runs([STEPS, 11], plant))
+    for trial in range(COMPARISONS):
+        keep(f"interleaved-{trial}.json", kbuild_runs, [STEPS, 11], trial % 4 == 3)
+        index = trial * SEPARATE_RUNS // COMPARISONS
+        keep(f"separate-{index}.json", kbuild_runs, [20], index in PLANTED_RUNS)
+        keep(f"plain-{index}.json", plain, index in PLANTED_RUNS)
 
 
-def tally(out, trials):
+def tally(out):
     import msgspec
 
     from kbuild.bench.comparison import compare
     from kbuild.bench.results import Run
 
-    def read(kind, trial):
-        return json.loads((out / f"{kind}-{trial}.json").read_text())
+    def read(kind):
+        files = (out / f"{kind}-{index}.json" for index in range(COMPARISONS))
+        records = [json.loads(file.read_text()) for file in files if file.exists()]
+        seconds, load = (statistics.median(each[key] for each in records) for key in ("seconds", "load"))
+        print(f"{kind}: {len(records)} runs, a median of {seconds:.1f} s each at a load of {load:.1f}")
+        return [record["value"] for record in records]
 
-    def runs(kind, trial):
-        return msgspec.convert(read(kind, trial)["value"], list[Run])
+    def pairs(runs):
+        """Old, new, and whether new's planted slowdown counts, which it does once."""
+        found = [
+            (runs[index - back], runs[index], back == 1)
+            for back in (1, 2, 3)
+            for index in range(back, len(runs))
+        ]
+        return found[:COMPARISONS]
 
-    counts = Counter()
-    for trial in range(1, trials + 1):
-        (before,) = runs("separate", trial - 1)
-        unchanged = [case for case in before.cases if "False" in case.name]
+    outcomes = defaultdict(list)
+
+    def judge(gate, old, new, counts_planted):
+        verdicts = {change.case: change.verdict for change in compare([old], [new]).changes}
+        unchanged = [verdict for case, verdict in verdicts.items() if "False" in case]
+        outcomes[f"{gate}: false alarms"].append("slower" in unchanged)
+        for name in WORKLOADS:
+            if counts_planted and any(case.name.endswith("True]") for case in new.cases):
+                outcomes[f"{gate}: caught {name}"].append(
+                    verdicts[f"study[name={name},planted=True]"] == "slower"
+                )
+
+    for runs in read("interleaved"):
+        judge("kbuild interleaved", *msgspec.convert(runs, list[Run]), True)
+    for old, new, counts_planted in pairs([msgspec.convert(run, Run) for (run,) in read("separate")]):
+        unchanged = [case for case in old.cases if "False" in case.name]
         twins = [msgspec.structs.replace(case, name=case.name.replace("False", "True")) for case in unchanged]
-        before.cases = unchanged + twins
-        gates = {"interleaved": runs("interleaved", trial), "separate": [before, *runs("separate", trial)]}
-        for gate, (old, new) in gates.items():
-            slower = [change.case for change in compare([old], [new]).regressions]
-            counts[f"kbuild {gate}: false alarms"] += any("False" in case for case in slower)
-            for name in WORKLOADS:
-                counts[f"kbuild {gate}: caught {name}"] += f"study[name={name},planted=True]" in slower
-        old, new = (read("plain", each)["value"] for each in (trial - 1, trial))
+        judge("kbuild separate", msgspec.structs.replace(old, cases=unchanged + twins), new, counts_planted)
+    for old, new, counts_planted in pairs(read("plain")):
         for limit, steps in ((1.05, 11), (1.35, 20)):
-            alarm = any(new[f"{name} {STEPS}"] > limit * old[f"{name} {STEPS}"] for name in WORKLOADS)
-            counts[f"plain at {limit}: false alarms"] += alarm
+            limits = {name: limit * old[f"{name} {STEPS}"] for name in WORKLOADS}
+            alarm = any(new[f"{name} {STEPS}"] > limits[name] for name in WORKLOADS)
+            outcomes[f"plain at {limit}: false alarms"].append(alarm)
             for name in WORKLOADS:
-                caught = new.get(f"{name} {steps}", 0) > limit * old[f"{name} {STEPS}"]
-                counts[f"plain at {limit}: caught {name}"] += caught
-    for label, count in counts.items():
-        print(f"{label}: {count} of {trials if 'alarms' in label else trials // 4}")
-    for kind in ("interleaved", "separate", "plain"):
-        records = [read(kind, trial) for trial in range(trials // 4 + 1, trials + 1)]
-        seconds, load = (sum(record[key] for record in records) / len(records) for key in ("seconds", "load"))
-        print(f"{kind}: {seconds:.1f} s each without the planted cases, at a load of {load:.1f}")
+                if counts_planted and f"{name} {steps}" in new:
+                    outcomes[f"plain at {limit}: caught {name}"].append(new[f"{name} {steps}"] > limits[name])
+    for label, results in sorted(outcomes.items()):
+        print(f"{label}: {sum(results)} of {len(results)}")
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "--plain":
         print(json.dumps(plain_medians(sys.argv[2] == "1")))
     else:
-        arguments = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 40
-        collect(*arguments)
-        tally(*arguments)
+        if "--tally" not in sys.argv:
+            collect(Path(sys.argv[1]))
+        tally(Path(sys.argv[1]))

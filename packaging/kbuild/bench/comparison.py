@@ -170,8 +170,13 @@ class _Pair:
         high = value / max(1 - was.waited, 1e-9) / min(drift, 1)
         ratio = Estimate(value, low, high)
         same = min(limit, 1 + SEPARATE_SAME)
-        if few := min(len(was.samples), len(now.samples)) < 3:
+        few = min(len(was.samples), len(now.samples)) < 3
+        # Between a busy machine's interruptions, the caches are seldom warm.
+        slower_one = now if value > 1 else was
+        if few or slower_one.disturbed > len(slower_one.samples):
             limit = max(limit, 1 + FEW_SAMPLES_THRESHOLD)
+        if slower_one.disturbed and len(slower_one.samples) < 3 and not slower_one.waited:
+            return ratio, "unclear", "the machine was too busy"
         if low > limit:
             return ratio, "slower", ""
         if high < 1 / limit:

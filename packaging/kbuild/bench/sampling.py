@@ -172,9 +172,8 @@ def _take_turns(contenders: list[_Contender], seconds: float, paired: bool) -> l
     for contender in contenders:
         if warm := contender.ask("warm"):
             contender.measurement.peak_bytes = warm["peak_bytes"]
-            if warm["device"] > seconds * (
-                OVERTIME if warm["disturbed"] else 1
-            ):  # Too slow to call a third time.
+            allowed = seconds * (OVERTIME if warm["disturbed"] else 1)
+            if warm["device"] > allowed:  # Too slow to call a third time.
                 contender.readings.append(warm)
                 continue
             active.append(contender)
