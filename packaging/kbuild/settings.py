@@ -102,6 +102,9 @@ class Settings(TargetSettings, frozen=True, kw_only=True):
     prebuilt: list[str] = []
     portable: bool = False
     debug: bool = False
+    fast: bool = True
+    cache_size: Annotated[str, msgspec.Meta(pattern=r"(?i)^\d+(\.\d+)? ?[KMGT]B?$")] = "50G"
+    remote_cache: str = ""
     jobs: Positive | None = None
     recipe: str = ""
     pins: str = ""

@@ -62,6 +62,10 @@ build_options = _group(
     click.option("--gpu-arch", metavar="LIST", help='As torch spells them: "8.0;9.0+PTX", gfx942.'),
     click.option("--portable/--no-portable", default=None, help="Aim for manylinux_2_28."),
     click.option("--debug", is_flag=True, default=None, help="Keep debug information."),
+    click.option(
+        "--fast/--no-fast", default=None, help="--no-fast compiles each file as pip would, uncached."
+    ),
+    click.option("--remote-cache", metavar="URL", help="Share compiled objects: redis://HOST, or ccache's."),
     click.option("--jobs", "-j", type=int, help="Compilers at once. Default: what cores and memory allow."),
     click.option("--var", multiple=True, metavar="NAME=VALUE", help="Set a variable. Repeatable."),
     click.option("--pins", metavar="FOLDER", help="Use the exact versions in this folder's manifest."),

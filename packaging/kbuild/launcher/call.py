@@ -80,6 +80,10 @@ _PROBE = re.compile(r"/CMakeFiles/(CMakeTmp|CMakeScratch|[\d.]+[^/]*)/|/meson-pr
 _DEEPEST_RESPONSE_FILE = 16
 
 
+def language_of(file: str) -> str:
+    return _LANGUAGES.get(os.path.splitext(file)[1], "")
+
+
 class Option(NamedTuple):
     """A switch (`value` is None), an option with its value, or an input file (`name` is empty)."""
 
@@ -176,13 +180,13 @@ class Call:
     @cached_property
     def sources(self) -> list[str]:
         named = self.last("-x") not in ("", "none") and self.has(*_COMPILE_ONLY)
-        return [name for name in self.values("") if named or os.path.splitext(name)[1] in _LANGUAGES]
+        return [name for name in self.values("") if named or language_of(name)]
 
     @property
     def language(self) -> str:
         if not self.sources:
             return ""
-        language = self.last("-x") or _LANGUAGES.get(os.path.splitext(self.sources[0])[1], "")
+        language = self.last("-x") or language_of(self.sources[0])
         return "c++" if language == "c" and self.role in ("cxx", "hipcc") and not self.has("-x") else language
 
     @property

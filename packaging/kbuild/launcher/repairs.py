@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
@@ -48,7 +49,18 @@ class Repairs:
     def prepare(self, call: Call) -> Call:
         context = self._context
         call = replace(call, variables=self._wrappers.real_variables(call.variables))
+        if call.role == "nvcc":
+            variables = dict(call.variables)
+            first, last = (
+                shlex.split(variables.pop(f"NVCC_{end}_FLAGS", "")) for end in ("PREPEND", "APPEND")
+            )
+            call = replace(call, variables=variables).starting_with(*first).adding(*last)
         call = self._with_toolchain(call)
+        if context.settings.debug and call.sources:
+            call = call.without("-g0").adding("-g")
+        elif context.settings.fast and not call.is_probe:
+            # Python's own flags ask for it on everyone's behalf, and it takes a quarter of the time.
+            call = call.keeping(lambda option: not re.fullmatch(r"-g(gdb|dwarf-)?\d?", option.name))
         if call.on_gpu and call.values(""):
             call = with_archs(call, context)
         if call.role == "nvcc" and call.has("-std"):

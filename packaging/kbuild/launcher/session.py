@@ -1,22 +1,28 @@
 """The launcher of one build: takes each call from its wrapper to its result."""
 
 import os
+import re
 import shutil
 import threading
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from kbuild import progress, resources
+from kbuild import progress, resources, scripts, upkeep
 from kbuild.environment import Environment
-from kbuild.launcher.call import Call, Result
+from kbuild.launcher import clang, equivalence
+from kbuild.launcher.call import Call, Result, language_of
 from kbuild.launcher.context import Context
 from kbuild.launcher.record import Record
 from kbuild.launcher.repairs import Repairs
 from kbuild.launcher.server import Handover, serving
+from kbuild.launcher.shortcuts import Shortcuts
 from kbuild.launcher.wrappers import Wrappers
 from kbuild.settings import Settings
 from kbuild.toolchain.model import Toolchain
+
+_STAND_IN_MARK = f"clang version {clang.VERSION}.".encode()
 
 
 class Launcher:
@@ -24,8 +30,12 @@ class Launcher:
         self._context = context
         self._wrappers = Wrappers(context)
         self._repairs = Repairs(context, self._wrappers)
-        self._jobs = context.settings.jobs or resources.default_jobs()
+        self._shortcuts = Shortcuts(context, self._wrappers.include_dirs) if context.settings.fast else None
         self._lock = threading.Lock()
+        self._rehearsed: list[Call] = []
+        self._total = 0
+        # Objects that clang made in GCC's place, each with its command.
+        self._stood_in: dict[Path, Call] = {}
         self.record = Record(notes=context.notes)
 
     @property
@@ -50,41 +60,108 @@ class Launcher:
 
     def variables(self, base: Mapping[str, str]) -> dict[str, str]:
         """What to lay over `base` so that a build comes through this launcher."""
-        jobs = dict.fromkeys(("MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL"), str(self._jobs))
-        return self._wrappers.variables(base) | jobs | {"TORCH_NO_COMPILER_WRAPPER": "1"}
+        slots = self._context.slots
+        jobs = max(1, min(slots.jobs, slots.memory // resources.JOB_MEMORY))
+        hook = [str(scripts.FOLDER / "build_hook"), base.get("PYTHONPATH", "")]
+        return {
+            **self._wrappers.variables(base),
+            **dict.fromkeys(("MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL"), str(jobs)),
+            "PYTHONPATH": os.pathsep.join(filter(None, hook)),
+            "KBUILD_REHEARSE": "1" if self._shortcuts else "",
+            "CMAKE_EXPORT_COMPILE_COMMANDS": "1",
+            "TORCH_NO_COMPILER_WRAPPER": "1",
+        }
 
     def handle(self, call: Call) -> Result | Handover:
-        context = self._context
-        original = self._repairs.prepare(call)
-        program = context.program(call.role)
+        call = self._repairs.prepare(call)
+        program = self._context.program(call.role)
         if call.kind == "question":
-            return Handover([shutil.which(program) or program, *original.words()], original.variables)
+            return Handover([shutil.which(program) or program, *call.words()], call.variables)
+        if call.variables.get("KBUILD_REHEARSAL"):
+            self._rehearsed += [self._repairs.first_attempt(call)[0]] * len(call.sources)
+            return Result(0)
+        if call.is_probe:
+            return self._context.run_plainly(call)
+        self._look_ahead(call)
+        call, result = self._run_with_repairs(call)
+        if call.kind == "link":
+            result = self._checked_link(call, result)
+        if not result.status:
+            with self._lock:
+                self.record.add_outputs(call)
+                self.record.add_flags(os.path.basename(program), call, self._repairs.machine_paths(call))
+                self.record.compiled += len(call.sources)
+                self.record.compiled_gpu += len(call.sources) * call.on_gpu
+                progress.count(self.compiled, max(self._total, self.compiled) if self._total else None)
+        return result
+
+    def _look_ahead(self, call: Call) -> None:
+        """Learn what else the build will compile, from setuptools' rehearsal or from CMake's list."""
+        with self._lock:
+            rehearsed, self._rehearsed = self._rehearsed, []
+            files = [coming.sources[0] for coming in rehearsed]
+            listing = call.cwd / "compile_commands.json"
+            if not files and not self._total and listing.is_file():
+                files = re.findall(r'"file": "(.*)"', listing.read_text(errors="replace"))
+            if not files:
+                return
+            self._total = self.compiled + len(files)
+            progress.count(self.compiled, self._total)
+            if self._shortcuts:
+                self._shortcuts.cxx_files = sum(language_of(file) == "c++" for file in files)
+                self._shortcuts.begin(rehearsed)
+
+    def _run(self, call: Call) -> Result:
+        if not (self._shortcuts and call.kind == "compile" and call.sources):
+            return self._context.run_plainly(call)
+        result, output = self._shortcuts.compile(call), call.outputs[0]
+        self._stood_in.pop(output, None)
+        is_gcc = self._context.toolchain.host.family == "gcc" and not call.on_gpu
+        if is_gcc and not result.status and output.is_file() and _STAND_IN_MARK in output.read_bytes():
+            self._stood_in[output] = call
+            self._context.note(f"clang {clang.VERSION} stood in for GCC, with torch's headers precompiled.")
+        return result
+
+    def _run_with_repairs(self, original: Call) -> tuple[Call, Result]:
+        """The command that worked, or else the first failure."""
         call, note = self._repairs.first_attempt(original)
-        notes = [note]
-        first = result = context.run_plainly(call)
-        tried = {call.options}
+        notes, tried = [note], {call.options}
+        first = result = self._run(call)
         while result.status:
-            repairs = [*self._repairs.after_failure(call, os.fsdecode(result.errors))]
-            repair = next((repair for repair in repairs if repair[0].options not in tried), None)
-            if repair:
+            repairs = self._repairs.after_failure(call, os.fsdecode(result.errors))
+            if repair := next((repair for repair in repairs if repair[0].options not in tried), None):
                 call = repair[0]
                 notes.append(repair[1])
             elif original.options not in tried:
                 call, notes = original, []
             else:
-                return first
+                return original, first
             tried.add(call.options)
-            result = context.run_plainly(call)
+            result = self._run(call)
         for note in filter(None, notes):
-            context.note(note)
-        with self._lock:
-            if not call.is_probe:
+            self._context.note(note)
+        return call, result
+
+    def _checked_link(self, link: Call, result: Result) -> Result:
+        """If clang's objects do not fit the rest, GCC compiles them after all."""
+        context = self._context
+        inputs = set(map(link.path, link.values("")))
+        suspects = [call for path, call in list(self._stood_in.items()) if path in inputs]
+        if not suspects or not (result.status or equivalence.has_unresolved_symbols(link, context)):
+            return result
+        with ThreadPoolExecutor(context.slots.jobs) as pool:
+            for call, redone in zip(suspects, pool.map(context.run_plainly, suspects), strict=True):
+                if redone.status:
+                    return redone
+                self._stood_in.pop(call.outputs[0], None)
                 self.record.add_outputs(call)
-                self.record.add_flags(os.path.basename(program), call, self._repairs.machine_paths(call))
-                self.record.compiled += len(call.sources)
-                self.record.compiled_gpu += len(call.sources) * call.on_gpu
-                progress.count(self.record.compiled, None)
-        return result
+        context.note(f"GCC compiled {link.outputs[0].name} again, because it had unresolved symbols.")
+        return context.run_plainly(link)
+
+    def close(self) -> None:
+        self._context.stop()
+        if self._shortcuts:
+            self._shortcuts.close()
 
 
 @contextmanager
@@ -99,4 +176,5 @@ def launching(
         try:
             yield launcher
         finally:
-            context.stop()
+            launcher.close()
+    upkeep.after_build(settings)

@@ -1,0 +1,144 @@
+"""When clang may stand in for GCC: the flags and the code that the two would treat differently."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+
+from kbuild.binary.elf import is_elf, open_elf
+from kbuild.launcher.call import Call
+from kbuild.launcher.context import Context
+from kbuild.launcher.unit import Piece, text_of
+
+_SAME_IN_BOTH = re.compile(
+    r"-O[0-3s]?|-g0|-std=.*|-w|-W(?![alp],).*|-Wp,-[DU].*|-pedantic|-pthread|-m64|-m(arch|tune)=.*|--sysroot=.*"
+    r"|-m(no-)?(sse|ssse|avx|f16c|popcnt|bmi|omit-leaf).*"
+    r"|-f(no-)?(PIC|pic|wrapv|openmp|plt|common|exceptions|rtti|permissive|tree-vectorize|unroll-loops"
+    r"|strict-(aliasing|overflow)|visibility.*|(function|data)-sections|stack-(protector.*|clash-protection)"
+    r"|cf-protection.*|omit-frame-pointer|semantic-interposition|asynchronous-unwind-tables|merge-constants"
+    r"|diagnostics-color.*|message-length=.*|file-prefix-map=.*|math-errno|fp-contract=.*)"
+)
+# With fused multiply-add or fast math, each compiler rounds in its own places.
+_ROUNDING = ("__FMA__", "__FMA4__", "__AVX512F__", "__FAST_MATH__")
+_FOR_GCC = re.compile(
+    rb"#\s*pragma\s+(omp|acc|GCC\s+(optimize|target|ivdep))|(attribute__\s*\(\(|gnu::)\s*_*(target|optimize)"
+)
+_ASKS_WHICH_COMPILER = re.compile(
+    rb"^[ \t]*#[ \t]*(if|elif)(?:.*\\\r?\n)*.*(__clang|__llvm|__GNUC_(MINOR|PREREQ)|__GNU[CG]__\W*[<>=*]).*\n"
+    # Choosing only which warnings to silence changes nothing.
+    rb"(?!(\s*#\s*pragma\s+\w+\s+diagnostic.*\n)*\s*#\s*endif)",
+    re.MULTILINE,
+)
+_TEXT = re.compile(rb'\n#.*|"(?:[^"\\\n]|\\.)*"')
+_BRACED_LIST = re.compile(rb"(?<=[(,])\s*\{([^;{}]*)\}")
+_CHANGED = re.compile(
+    rb"\bmove\s*\(\s*(\w+)\s*\)|(\w+)\s*(?:\+\+|--)|(?:\+\+|--)\s*(\w+)|(\w+)\s*\.\w+_\s*\("
+)
+# Calls that give something else each time: by their name, or because no argument could decide the result.
+_STATEFUL = re.compile(
+    rb"\b\w*(?:[rR]and|[nN]ext|pop|[rR]ead(?!er)|uniform|normal_|bernoulli|multinomial)\w*\s*\("
+    rb"|(?<![\w.>:~])(?!operator|void|int|float|double|bool|size_t|scalar_t)[a-z_]\w*\s*\(\s*\)"
+    rb"|\(\s*(?:gen|rng|generator|engine)\s*\)"
+)
+_RUNTIME_HELPER = re.compile(r"_Z|__atomic_|__\w+[bdhstx][cfi]\d?$")
+_PARALLEL_REGION = b"#pragma omp parallel\n"
+
+
+def accepts_flags(flags: list[str], predefined: Mapping[str, str]) -> bool:
+    return all(map(_SAME_IN_BOTH.fullmatch, flags)) and not any(name in predefined for name in _ROUNDING)
+
+
+def with_gnu_openmp(pieces: list[Piece]) -> list[Piece]:
+    """Writes the region of `at::parallel_for` as the call that GCC makes of it.
+
+    clang's own OpenMP would load a second runtime beside torch's, with a second pool of threads.
+    """
+
+    def rewritten(text: bytes) -> bytes:
+        before, found, after = text.partition(_PARALLEL_REGION)
+        depth = 0
+        for brace in re.finditer(rb"[{}]", after if found else b""):
+            depth += 1 if brace[0] == b"{" else -1
+            if not depth:
+                return (
+                    b'\nextern "C" void GOMP_parallel(void (*)(void*), void*, unsigned, unsigned);%s'
+                    b"auto region = [&]() noexcept\n%s; ::GOMP_parallel("
+                    b"[](void* body) { (*static_cast<decltype(region)*>(body))(); }, &region, 0, 0);%s"
+                ) % (before, after[: brace.end()], after[brace.end() :])
+        return text
+
+    return [
+        piece._replace(text=rewritten(piece.text)) if piece.name == "ATen/ParallelOpenMP.h" else piece
+        for piece in pieces
+    ]
+
+
+def _argument_lists(statement: bytes) -> Iterator[list[bytes]]:
+    starts: list[list[int]] = []
+    for mark in re.finditer(rb"[(,)]", statement):
+        if mark[0] == b"(":
+            starts.append([mark.end()])
+        elif starts:
+            starts[-1].append(mark.end())
+            if mark[0] == b")":
+                cuts = starts.pop()
+                yield [statement[start : end - 1] for start, end in pairwise(cuts)]
+
+
+def depends_on_argument_order(code: bytes) -> bool:
+    """GCC evaluates a call's arguments from the last to the first, and clang from the first."""
+    for statement in set(re.split(rb"[;{}]", _BRACED_LIST.sub(rb" \1 ", _TEXT.sub(b" ", code)))):
+        if b"," not in statement or not (_CHANGED.search(statement) or _STATEFUL.search(statement)):
+            continue
+        for arguments in _argument_lists(statement):
+            if sum(bool(_STATEFUL.search(argument)) for argument in arguments) > 1:
+                return True
+            changed = {b"".join(names) for argument in arguments for names in _CHANGED.findall(argument)}
+            words = [set(re.findall(rb"\w+", argument)) for argument in arguments]
+            if any(sum(name in used for used in words) > 1 for name in changed):
+                return True
+    return False
+
+
+def objection(pieces: list[Piece], own_files: list[Path]) -> str:
+    """Why this file must go to GCC, or nothing."""
+    project = text_of(pieces, "project")
+    if _FOR_GCC.search(project) or b"#pragma omp" in text_of(pieces, "torch"):
+        return "it uses OpenMP or GCC's own optimisation hints"
+    if any(b'"_clang"' in piece.text for piece in pieces if piece.name.startswith("pybind11/")):
+        return "this pybind11 shares types only between modules from one compiler"
+    if any(_ASKS_WHICH_COMPILER.search(file.read_bytes()) for file in own_files):
+        return "it asks which compiler it is given to"
+    return "it may depend on the order of a call's arguments" if depends_on_argument_order(project) else ""
+
+
+@cache
+def _exports(library: Path, modified: int) -> frozenset[str]:
+    with open_elf(library) as elf:
+        return elf.symbols.defined
+
+
+def has_unresolved_symbols(link: Call, context: Context) -> bool:
+    """Whether a library needs a C++ name that nothing has, as when two compilers spell it differently.
+
+    The linker lets that pass in a shared library, which then fails to load.
+    """
+    if not is_elf(link.outputs[0]):
+        return False
+    with open_elf(link.outputs[0]) as elf:
+        missing = set(filter(_RUNTIME_HELPER.match, elf.symbols.undefined))
+        needed = elf.needed
+    folders = [*map(link.path, link.values("-L")), *(link.path(name).parent for name in link.values(""))]
+    libraries = [folder / name for name in needed for folder in dict.fromkeys(folders)]
+    libraries += [
+        Path(context.ask([context.program("cxx"), f"-print-file-name={name}"]).strip()) for name in needed
+    ]
+    if context.torch_root:
+        # They are loaded before any extension, linked or not.
+        libraries += [
+            context.torch_root / "lib" / f"lib{name}.so" for name in ("c10", "torch_cpu", "torch_python")
+        ]
+    for library in filter(is_elf, libraries):
+        missing -= missing & _exports(library.resolve(), library.stat().st_mtime_ns) if missing else set()
+    return bool(missing)
