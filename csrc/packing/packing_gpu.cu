@@ -1,6 +1,6 @@
-// Both directions are one gather. Blocks share the output equally, whatever the segments' lengths, and each
-// thread stores aligned 16-byte chunks. Loads are in units: the widest type that divides a row and its
-// address.
+// Both directions are as a rule one gather. Blocks share the output equally, whatever the segments' lengths,
+// and each thread stores aligned 16-byte chunks. Loads are in units: the widest type that divides a row and
+// its address.
 //
 // The starts are checked by the kernel that uses them, so another block may meet a bad one before the
 // assertion fires. The sources below therefore never point outside the input, whatever the starts hold.
@@ -176,7 +176,6 @@ __global__ __launch_bounds__(kThreads) void walk(PadSource source, const Unit* _
 
 template <class Unit, bool kPads>
 void move_units(const Batch& batch, const void* input, void* output, Stream stream) {
-  constexpr int64_t kShortBytes = 2048;
   const int64_t row_units = batch.row_bytes / sizeof(Unit), padded_rows = batch.segments * batch.max_size;
   const int64_t total = (kPads ? padded_rows : batch.rows) * row_units;
   const auto grid = [&](int64_t units, int64_t per_thread) {
@@ -187,9 +186,11 @@ void move_units(const Batch& batch, const void* input, void* output, Stream stre
   auto* to = static_cast<Unit*>(output);
   const PadSource padding{batch, row_units, Divider(batch.max_size * row_units)};
 
-  const bool is_short = batch.max_size * batch.row_bytes <= kShortBytes;
+  // Measured on an H100. Whole chunks never straddle, so walking gains only the search that unpacking saves.
+  const int64_t segment_bytes = batch.max_size * batch.row_bytes;
+  const bool pays = sizeof(Unit) == kChunkBytes ? !kPads : segment_bytes <= (kPads ? 384 : 1024);
   const bool mostly_full = batch.segments > 0 && batch.rows <= padded_rows && padded_rows <= 4 * batch.rows;
-  if (is_short && (kPads || (mostly_full && !batch.truncate))) {
+  if (pays && (kPads || (mostly_full && !batch.truncate))) {
     return launch(walk<Unit, kPads>, grid(padded_rows * row_units, kWalkUnits<Unit>), stream, padding, from,
                   to);
   }

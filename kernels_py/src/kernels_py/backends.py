@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from kernels_py.checks import ArgumentError
 from kernels_py.library import ACCELERATOR
@@ -180,7 +180,7 @@ class Operator:
                     break
             declined += ((name, str(reason)),)
         result = run(*args)
-        if not is_compiling():
+        if not is_dynamo_compiling():
             _state.last = (self.name, chosen, declined)
         return result
 
