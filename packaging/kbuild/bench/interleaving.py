@@ -19,7 +19,7 @@ def interleave(old: Subject, new: Subject, options: Options, observe: Observer) 
         if not doubtful:
             return
         again = [dataclasses.replace(each, run=Run(), time_peers=False) for each in (old, new)]
-        Session(again, dataclasses.replace(options, only=doubtful)).run(observe)
+        Session(again, dataclasses.replace(options, exact_cases=doubtful)).run(observe)
         _pool(old.run, new.run, again[0].run, again[1].run)
 
 

@@ -34,11 +34,11 @@ class Options:
     no_peers: bool = False
     peer_folders: Sequence[str] = ()
     threshold: float | None = None  # For comparisons.
-    only: Collection[tuple[str, str]] = ()  # Exact names, each with its device.
+    exact_cases: Collection[tuple[str, str]] = ()  # Exact names, each with its device.
 
     def selects(self, name: str, device: str) -> bool:
-        if self.only:
-            return (name, device) in self.only
+        if self.exact_cases:
+            return (name, device) in self.exact_cases
         return not self.keywords or any(word.lower() in name.lower() for word in self.keywords)
 
 

@@ -10,6 +10,7 @@ import click
 import msgspec
 
 from kbuild import manifest
+from kbuild.bench.session import benchmark_files
 from kbuild.ci import actions, jobs, workflows
 from kbuild.ci.matrix import disk_warnings, make_matrices
 from kbuild.ci.merging import merge, output_folders
@@ -103,7 +104,7 @@ def plan(
         cells,
         settings.ci,
         gpus=[kind for kind, labels in runners.items() if gpus and labels],
-        benchmark=benchmark and any((folder / settings.benchmarks).glob("bench_*.py")),
+        benchmark=benchmark and bool(benchmark_files(folder / settings.benchmarks)),
     )
     if work:
         with manifest.editing(work / "plan") as planned:
@@ -153,8 +154,9 @@ def job(task: jobs.Task, project: str, targets: str, gpu: bool, work: Path, conf
                 click.echo(f"$ {line}")
                 status = jobs.run_kbuild(arguments, variables)
                 records = _report(task, [each for each in batch if each in options], workspace.dist)
-                # A project that is only for GPUs has nothing to build for the CPU.
-                if status and not (records and all(record.built.status == "skipped" for record in records)):
+                # A project that is only for GPUs has nothing to build, or to time, on the CPU.
+                outcomes = {record.stages[jobs.STAGES_OF[task][0]].status for record in records}
+                if status and outcomes != {"skipped"}:
                     failures.append(status)
                     click.echo(actions.annotation(Finding("failed", "error", f"To repeat it: {line}", "")))
     reports = (workspace.benchmarks / name for name in ("comparison.md", "report.md"))
