@@ -85,6 +85,12 @@ def test_an_optional_plug_in_is_no_error(modules, audit):
     assert (kinds_of(found), kinds_of(found, "warning")) == ([], ["library-missing"])
 
 
+def test_one_broken_library_among_several(modules, audit):
+    sound, broken = modules[""], modules["glibc-too-old"]
+    assert kinds_of(audit({"fast/_sum.so": sound, "fast/_max.so": broken})) == ["glibc-too-old"]
+    assert kinds_of(audit({"fast/codec5.so": sound, "fast/codec6.so": broken})) == []
+
+
 def test_a_shipped_library_must_be_reachable(tmp_path, audit):
     helper = stand_in(tmp_path, "libhelper.so", "help")
     lost = compile_module(tmp_path / "lost", calling("help"), helper)

@@ -65,6 +65,7 @@ FORMS = {
     "plain": lambda text: text,
     "crlf and bom": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
     "utf-16": lambda text: text.encode("utf-16") if text.isascii() else text,
+    "from a web page": lambda text: text.replace(" ", "\N{NO-BREAK SPACE}"),
     "colour": lambda text: prefixed("\x1b[1m", text.replace("rror:", "rror\x1b[m\x1b[K:")),
     "actions": lambda text: prefixed("2026-03-01T10:11:12.1234567Z   ", text),
     "gh": lambda text: prefixed("build (3.12)\tRun pip\t2026-03-01T10:11:12.1234567Z ", text),

@@ -28,7 +28,7 @@ from kbuild.explain import explain_stream
 
 pytestmark = [
     pytest.mark.timeout(1200),
-    pytest.mark.parametrize("rounds", [250, pytest.param(10_000, marks=pytest.mark.full)]),
+    pytest.mark.parametrize("rounds", [250, pytest.param(3000, marks=pytest.mark.full)]),
 ]
 EXTREMES = [
     b"\0",

@@ -205,7 +205,7 @@ class Zip:
                     raise unsafe(f"{name} unpacks to more than the {entry.file_size} bytes that it declares")
                 checksum = isal_zlib.crc32(chunk, checksum)
                 yield chunk
-        except isal_zlib.error as error:
+        except isal_zlib.error as error:  # type: ignore[misc]  # Its stub calls the class an instance.
             raise damaged(f"{name} does not decompress ({error})") from error
         if (size, checksum) != (entry.file_size, entry.CRC):
             raise damaged(f"{name} does not match its checksum")

@@ -42,7 +42,7 @@ class Libraries(ExitStack):
     def open(self, path: Path) -> Elf | None:
         if path not in self._opened:
             self._opened[path] = (
-                self.enter_context(open_elf(path)) if os.path.isfile(path) and is_elf(path) else None
+                self.enter_context(open_elf(path)) if os.access(path, os.R_OK) and is_elf(path) else None
             )
         return self._opened[path]
 

@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from kbuild.audit.libraries import Libraries
@@ -22,8 +23,10 @@ _GPU_HALF = re.compile(r"lib(c10|torch)_(cuda|hip)")
 _GPU_SYMBOL = re.compile(r"cuda|hip|cublas", re.IGNORECASE)
 # Runtimes that come with the driver or the process, and differ from machine to machine.
 _RUNTIME_SYMBOL = re.compile(r"_*(cu[A-Z]|cuda[A-Z]|nv|hip[A-Z]|omp_|GOMP_|kmpc_|[atu]b?san_|llvm_)")
-_MAIN_MODULE = re.compile(r"(lib)?_?(C|ext|core|native|ops)\b")
 _MAX_NAMED = 200
+
+# A kind, its severity, and the end of the evidence.
+_Absence = tuple[str, Severity, str]
 
 
 def check(package: Package, libraries: Libraries) -> list[Finding]:
@@ -35,7 +38,11 @@ def check(package: Package, libraries: Libraries) -> list[Finding]:
         and not (claimed and (claimed.kind, claimed.major) == (torch.accel.kind, torch.accel.major))
         and bool(package.stable_floor or (claimed and claimed.kind == "rocm"))
     )
-    found = [*_check_libraries(package, libraries, skip_gpu), *_check_symbols(package, libraries, skip_gpu)]
+    found = [
+        each
+        for checker in (_check_libraries, _check_symbols)
+        for each in islice(checker(package, libraries, skip_gpu), _MAX_NAMED)
+    ]
     if not torch and package.uses_torch:
         evidence = "Its symbols were not resolved, since no torch that it claims is at hand."
         found.append(
@@ -59,80 +66,62 @@ def _with_claim(package: Package, torch: TorchInfo, found: list[Finding]) -> lis
     return [merged, *(each for each in found if each not in same)]
 
 
-def _reach(package: Package, start: str) -> list[Binary]:
-    """A binary and the package's own libraries that loading it brings in."""
-    paths = [start]
-    for path in paths:
-        shipped = (package.shipped.get(name) for name in package.host_binaries[path].needed)
-        paths += [found for found in dict.fromkeys(shipped) if found and found not in paths]
-    return [package.host_binaries[path] for path in paths]
-
-
-def _roots(package: Package) -> list[str]:
-    """The binaries that Python or torch loads, rather than another of the package's."""
-    needed = {
-        package.shipped.get(name) for binary in package.host_binaries.values() for name in binary.needed
-    }
-    return [
-        path for path, binary in package.host_binaries.items() if path not in needed or binary.python_modules
-    ]
-
-
-def _severity(package: Package, paths: Iterable[str]) -> Severity:
-    """Packages carry optional plug-ins, such as one for each FFmpeg, which fail without harm."""
-    affected = set(paths)
-    is_main = any("/" not in path or _MAIN_MODULE.match(posixpath.basename(path)) for path in affected)
-    return "error" if is_main or affected >= set(_roots(package)) else "warning"
-
-
 def _check_libraries(package: Package, libraries: Libraries, skip_gpu: bool) -> Iterator[Finding]:
     users: dict[str, list[str]] = defaultdict(list)
     for path, binary in package.host_binaries.items():
         for name in binary.needed:
             if name not in package.shipped:
                 users[name].append(path)
-    torch = libraries.torch
+    # Libraries that are missing in the same way make one finding.
+    groups: dict[_Absence, list[str]] = defaultdict(list)
     for name, paths in list(users.items())[:_MAX_NAMED]:
-        source, needs = supplier(name), f"{some(paths, 1)} needs {name}"
-        is_gpu = source in ("cuda", "rocm") or bool(_GPU_HALF.match(name))
-        if source in ("system", "driver") or (is_gpu and skip_gpu) or libraries.from_torch(name):
-            continue
-        if source == "torch":
-            if torch:
-                kind = (
-                    "cpu-torch-installed"
-                    if _GPU_HALF.match(name) and torch.accel.kind == "cpu"
-                    else "torch-abi-mismatch"
-                )
-                wanted = (
-                    {"accel": str(package.accel)} if package.accel and package.accel.kind != "cpu" else {}
-                )
-                yield package.finding(kind, f"{needs}, which torch {torch.version} does not have", **wanted)
-        elif torch and name in libraries.loaded_by_torch:
-            continue
-        elif is_gpu:
-            assert torch is not None
-            if not _brings_its_own(package, name):
-                severity: Severity = (
-                    "warning"
-                    if libraries.from_machine(name) or _on_own_path(package, paths, name, libraries)
-                    else "error"
-                )
-                evidence = f"{needs}, which torch {torch.version} ({torch.accel}) does not bring"
-                evidence += "; it loads only where that is installed apart" if severity == "warning" else ""
-                yield package.finding("cuda-runtime-missing", evidence, severity, library=name)
-        elif package.format == "wheel" and source != "openmp":
-            if _on_own_path(package, paths, name, libraries) or libraries.from_machine(name):
-                yield package.finding(
-                    "library-missing", f"{needs}, which is here but not in the wheel", "warning"
-                )
-            else:
-                # A dependency's library cannot be seen from here.
-                stem = re.sub(r"^lib|[_.-].*", "", name).lower()
-                from_dependency = any(stem in other for other in package.requires)
-                severity = "warning" if from_dependency or source == "python" else _severity(package, paths)
-                yield package.finding("library-missing", f"{needs}, which is not in the wheel", severity)
+        is_gpu = supplier(name) in ("cuda", "rocm") or _GPU_HALF.match(name)
+        if not (is_gpu and skip_gpu) and (absence := _absence(package, libraries, name, paths)):
+            groups[absence].append(name)
+    wanted = {"accel": str(package.accel)} if package.accel and package.accel.kind != "cpu" else {}
+    for (kind, severity, reason), names in groups.items():
+        evidence = f"{some(users[names[0]], 1)} needs {some(names)}, {reason}"
+        yield package.finding(kind, evidence, severity, library=names[0], **wanted)
     yield from _check_own_libraries(package)
+
+
+def _absence(package: Package, libraries: Libraries, name: str, paths: list[str]) -> _Absence | None:
+    """How a library that these binaries need is missing, if it is."""
+    torch, source = libraries.torch, supplier(name)
+    if source in ("system", "driver", "openmp") or libraries.from_torch(name):
+        return None
+    if source == "torch":
+        if not torch:
+            return None
+        is_cpu = _GPU_HALF.match(name) and torch.accel.kind == "cpu"
+        kind = "cpu-torch-installed" if is_cpu else "torch-abi-mismatch"
+        return kind, "error", f"which torch {torch.version} does not have"
+    if torch and name in libraries.loaded_by_torch:
+        return None
+    is_here = libraries.from_machine(name) or _on_own_path(package, paths, name, libraries)
+    if torch and source in ("cuda", "rocm"):
+        if _brings_its_own(package, name):
+            return None
+        reason = f"which torch {torch.version} ({torch.accel}) does not bring"
+        if is_here:
+            return "cuda-runtime-missing", "warning", f"{reason}; it loads only where that is installed apart"
+        return "cuda-runtime-missing", "warning" if _chooses_a_runtime(package) else "error", reason
+    if package.format == "conda":
+        return None
+    if is_here:
+        return "library-missing", "warning", "which this machine has but the wheel does not"
+    # A dependency's library cannot be seen from here.
+    stem = re.sub(r"^lib|[_.-].*", "", name).lower()
+    from_elsewhere = source == "python" or any(stem in other for other in package.requires)
+    severity = "warning" if from_elsewhere else package.gravity(paths, may_be_optional=True)
+    return "library-missing", severity, "which the wheel lacks"
+
+
+def _chooses_a_runtime(package: Package) -> bool:
+    """Whether it holds builds for several GPU runtimes, of which it loads the one that fits."""
+    needed = {name for binary in package.host_binaries.values() for name in binary.needed}
+    runtimes = {name for name in needed if name.startswith(("libcudart.so", "libamdhip64.so"))}
+    return len(runtimes) > 1
 
 
 def _brings_its_own(package: Package, library: str) -> bool:
@@ -179,7 +168,7 @@ def _check_own_libraries(package: Package) -> Iterator[Finding]:
             home = posixpath.dirname(package.shipped.get(name, "")) or "."
             if name in package.shipped and home not in folders and supplier(name) == "other":
                 evidence = f"{path} needs {name}, which is in the wheel but on no RPATH"
-                yield package.finding("library-missing", evidence, _severity(package, [path]))
+                yield package.finding("library-missing", evidence, package.gravity([path]))
 
 
 def _unresolved(symbols: Iterable[str], scope: list[Elf]) -> list[str]:
@@ -194,7 +183,7 @@ def _check_symbols(package: Package, libraries: Libraries, skip_gpu: bool) -> It
         return
     everything = libraries.closure(["libtorch_python.so", "libtorch.so"])[1]
     lacking: dict[str, list[str]] = {}
-    roots = set(_roots(package))
+    roots = package.roots
     all_needed = [name for binary in package.host_binaries.values() for name in binary.needed]
     shared_scope = libraries.closure([*all_needed, *_GLOBAL_SCOPE])[1]
     for path, binary in package.host_binaries.items():
@@ -204,7 +193,10 @@ def _check_symbols(package: Package, libraries: Libraries, skip_gpu: bool) -> It
         if not wanted:
             continue
         needed = [
-            name for each in _reach(package, path) for name in each.needed if name not in package.shipped
+            name
+            for each in package.reach(path)
+            for name in package.binaries[each].needed
+            if name not in package.shipped
         ]
         absent = [name for name in needed if not (libraries.from_torch(name) or libraries.from_machine(name))]
         # A library that another one loads sees all that its loader sees.
@@ -225,7 +217,7 @@ def _check_symbols(package: Package, libraries: Libraries, skip_gpu: bool) -> It
             and not _GPU_SYMBOL.search(" ".join(absent))
         ):
             evidence = f"{path} needs {some_symbols(others)}, which nothing that it links defines"
-            yield package.finding("undefined-symbol", evidence, _severity(package, [path]))
+            yield package.finding("undefined-symbol", evidence, package.gravity([path]))
     if lacking:
         yield from _explain_lacking(package, torch, lacking, libraries.torch_string_abi, everything)
 

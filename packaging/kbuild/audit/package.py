@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -66,6 +67,39 @@ class Package:
         names = {name: path for name, path in sonames.items() if name and supplier(name) == "other"}
         names |= {posixpath.basename(link): to for link, to in self.links.items() if to in self.host_binaries}
         return names | {binary.name: path for path, binary in self.host_binaries.items()}
+
+    @cached_property
+    def roots(self) -> set[str]:
+        """The binaries that Python or torch loads, rather than another of the package's."""
+        binaries = self.host_binaries
+        needed = {self.shipped.get(name) for binary in binaries.values() for name in binary.needed}
+        return {path for path, binary in binaries.items() if path not in needed or binary.python_modules}
+
+    def gravity(self, paths: Iterable[str], *, may_be_optional: bool = False) -> Severity:
+        """How much it matters that these binaries cannot load.
+
+        Numbered variants, such as one for each FFmpeg, fail without harm while another may load. So does a
+        binding to a library that the user may lack, unless it is the package's main module.
+        """
+        broken = set(paths)
+        users = {path for path in self.roots if broken.intersection(self.reach(path))}
+        if users == self.roots:
+            return "error"
+        if may_be_optional:
+            own = re.escape(self.name.replace("-", "_"))
+            main = re.compile(rf"^[^/]*$|/(lib)?_?(C|ext|core|native|ops|{own})\.[^/]*$")
+            return "error" if any(map(main.search, broken | users)) else "warning"
+        families = Counter(re.sub(r"\d+", "0", path) for path in self.roots)
+        return "warning" if all(families[re.sub(r"\d+", "0", path)] > 1 for path in users) else "error"
+
+    def reach(self, start: str) -> list[str]:
+        """A binary, and the package's own libraries that loading it brings in."""
+        paths, seen = [start], {start}
+        for path in paths:
+            shipped = {self.shipped.get(name, start) for name in self.host_binaries[path].needed}
+            paths += sorted(shipped - seen)
+            seen |= shipped
+        return paths
 
     @cached_property
     def defined(self) -> frozenset[str]:

@@ -10,7 +10,7 @@ from kbuild.audit.libraries import Libraries
 from kbuild.audit.package import Package, some
 from kbuild.binary import platform_tag
 from kbuild.binary.libraries import supplier, version_numbers
-from kbuild.binary.manylinux import glibc_for, system_versions
+from kbuild.binary.manylinux import OLDEST, glibc_for, system_versions
 from kbuild.catalogue import note
 from kbuild.environment import Environment
 from kbuild.findings import Finding, Severity
@@ -39,7 +39,8 @@ def _check_platform(package: Package) -> Iterator[Finding]:
     loaded = {
         path: binary
         for path, binary in package.host_binaries.items()
-        if binary.python_modules or ".so" in path
+        # conda keeps libraries for cross-compilers in `noarch` packages.
+        if binary.python_modules or (".so" in path and package.format == "wheel")
     }
     if not loaded:
         if not any("linux" in name or name == "any" for name in platforms):
@@ -97,9 +98,15 @@ def _check_baseline(package: Package) -> Iterator[Finding]:
                 entry = (glibc_for(version), version_numbers(version), version, path)
                 worst[_kind(version)] = max(worst.get(_kind(version), entry), entry)
     for kind, (needed, _, version, path) in worst.items():
-        if needed > max(promised, 17 if kind != "glibc-too-old" else 0):
+        if needed > max(promised, OLDEST if kind != "glibc-too-old" else 0):
             claim = f"is tagged {tag}" if package.format == "wheel" else f"requires __glibc >=2.{promised}"
-            severity: Severity = "error" if needed > _TORCH_GLIBC or not package.uses_torch else "warning"
+            limit = max(promised, _TORCH_GLIBC if package.uses_torch else OLDEST)
+            beyond = [
+                each
+                for each, binary in package.host_binaries.items()
+                if any(_kind(name) == kind and glibc_for(name) > limit for name in system_versions(binary))
+            ]
+            severity: Severity = package.gravity(beyond) if beyond else "warning"
             evidence = f"It {claim}, but {path} needs {version}"
             yield package.finding(kind, evidence, severity, needs=version, glibc=f"2.{needed}")
 
@@ -136,8 +143,8 @@ def check_system_libraries(package: Package, libraries: Libraries) -> Iterator[F
             library = None if supplier(name) != "system" or is_ours else libraries.from_machine(name)
             if library and (missing := versions - library.defined_versions):
                 newest = max(missing, key=lambda version: (glibc_for(version), version_numbers(version)))
-                if _kind(newest) not in reported:
-                    reported.add(_kind(newest))
+                if (key := (_kind(newest), package.gravity([path]))) not in reported:
+                    reported.add(key)
                     evidence = f"{path} needs {newest}, which the {name} that this environment loads lacks"
                     glibc = ".".join(map(str, version_numbers(newest)))
-                    yield package.finding(_kind(newest), evidence, needs=newest, glibc=glibc)
+                    yield package.finding(key[0], evidence, key[1], needs=newest, glibc=glibc)

@@ -27,7 +27,7 @@ class Block:
 
 def _clean(raw: bytes) -> bytes:
     # Crashes leave runs of NUL in logs, and PowerShell puts one after every letter.
-    raw = raw.replace(b"\0", b"")
+    raw = raw.replace(b"\0", b"").replace("\N{NO-BREAK SPACE}".encode(), b" ")
     if b"\r" in raw:
         raw = raw.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     return _ESCAPES.sub(b"", raw) if b"\x1b" in raw else raw
