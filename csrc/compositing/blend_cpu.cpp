@@ -8,7 +8,8 @@
 namespace kp::compositing {
 namespace {
 
-constexpr int64_t kBatchSlots = 1024, kGrainSlots = 1 << 14;
+constexpr int64_t kBatchSlots = 1024, kGrainSlots = 1 << 13;
+constexpr int kGroup = 16;  // slots that are skipped together when all are empty
 
 // Plain arithmetic, so that loops over it vectorise. It is within 2 ulp, and flushes results under 2^-126 to
 // 0.
@@ -25,6 +26,15 @@ KP_INLINE float exponential(float x) {
 }
 
 KP_INLINE double exponential(double x) { return std::exp(x); }
+
+template <class T>
+KP_INLINE void find_odds(const int64_t* faces, const T* dists, T rate, int64_t count, T* __restrict odds) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    const T value = exponential(dists[i] * rate);
+    odds[i] = static_cast<int32_t>(static_cast<uint64_t>(faces[i]) >> 32) < 0 ? 0 : value;
+  }
+}
 
 template <class T>
 KP_INLINE T through(const T* odds, int64_t slots) {
@@ -52,10 +62,17 @@ void for_each_batch(const Fragments& fragments, const Body& body) {
         const int64_t* faces = fragments.faces + pixel * slots;
         const T* dists = static_cast<const T*>(fragments.dists) + pixel * slots;
         T* odds = buffer.data();
-        for (int64_t i = 0; i < pixels * slots; ++i) {
-          const T value = exponential(dists[i] * rate);
-          odds[i] = static_cast<int32_t>(static_cast<uint64_t>(faces[i]) >> 32) < 0 ? 0 : value;
+        int64_t i = 0;
+        for (; i + kGroup <= pixels * slots; i += kGroup) {
+          int64_t all_empty = -1;
+          for (int j = 0; j < kGroup; ++j) all_empty &= faces[i + j];
+          if (all_empty < 0) {
+            for (int j = 0; j < kGroup; ++j) odds[i + j] = 0;
+          } else {
+            find_odds(faces + i, dists + i, rate, kGroup, odds + i);
+          }
         }
+        find_odds(faces + i, dists + i, rate, pixels * slots - i, odds + i);
         body(pixel, pixels, odds);
       }
     });

@@ -68,6 +68,7 @@ def test_an_empty_pixel_keeps_the_colour_of_slot_zero(device, backend):
 )
 def test_matches_torch(device, forced, oracle, shape, dtype):
     colors, faces, dists = scene(shape, device, dtype)
+    faces[:, ::2, :, shape[3] // 4 :] = -1
     expected = [tensor.to(dtype) for tensor in oracle(results, colors.double(), faces, dists.double())]
     with forced("native"):
         torch.testing.assert_close(results(colors, faces, dists), expected)
