@@ -40,7 +40,7 @@ class Kbuild:
         with self.start(*arguments, **options) as child:
             stdout, stderr = child.communicate()
         assert "Traceback" not in stderr, stderr
-        assert child.returncode == status, stdout + stderr
+        assert child.returncode == status, stderr
         return subprocess.CompletedProcess(child.args, status, stdout, stderr)
 
     def json(self, *arguments, **options):
