@@ -82,7 +82,7 @@ def test_an_old_project_gets_past_what_a_pin_or_a_flag_would_fix(kbuild, project
     target = ("--python", "3.11", "--torch", TORCH, "--accel", "cpu")
     record = kbuild.target("run", "legacy-3.0.tar.gz", *target)
     notes = "\n".join(record["provenance"]["notes"])
-    for repair in ("pkg_resources", "psutil", "-std=c++", "build requirement torch==1.13.1", "in place of"):
+    for repair in ("pkg_resources", "psutil", "c++14", "build requirement torch==1.13.1", "in place of"):
         assert repair in notes
     assert record["artifact"]["file"].startswith(f"legacy_ops-3.0+vendor.torch{TORCH}.cpu-cp311")
     assert (record["imported"]["status"], record["tested"]["status"]) == ("passed", "no-tests")
