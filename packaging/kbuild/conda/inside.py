@@ -49,8 +49,8 @@ def write_hook(folder: Path, orders: Orders, own_variables: dict[str, str]) -> P
     command = shlex.join(["env", *assignments, sys.executable, "-I", "-c", start, str(folder)])
     (folder / "hook.sh").write_text(
         f"""case "$0" in *conda_build.sh)
-  unset BASH_ENV
   for activation in "$(dirname "$0")"/build_env*.sh; do source "$activation"; done
+  unset BASH_ENV  # Only now, since activation exports it again.
   exec {command} "$BASH" -e "$0"
 esac
 """

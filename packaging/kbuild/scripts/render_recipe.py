@@ -14,6 +14,7 @@ if __name__ == "__main__":
         sys.exit("The recipe skips this target.")
     metadata = rendered[0][0]
     # `render` passes over undefined variables, at which a build would stop.
+    metadata.final = False
     metadata.parse_until_resolved(allow_no_other_outputs=True, bypass_env_check=True)
     facts = {"name": metadata.name(), "version": metadata.version(), "string": metadata.build_id()}
     print("\n" + json.dumps({**facts, "requirements": metadata.meta.get("requirements", {})}))

@@ -1,6 +1,6 @@
 # kbuild itself holds no native code: `conda-build packaging/recipes/kbuild -c conda-forge`.
 {% set project = load_file_data("../../../pyproject.toml", from_recipe_dir=True)["project"] %}
-{% set version = load_file_regex("../../kbuild/__init__.py", '__version__ = "(.+)"', from_recipe_dir=True)[1] %}
+{% set version = load_file_regex(load_file="../../kbuild/__init__.py", regex_pattern='__version__ = "(.+)"', from_recipe_dir=True)[1] %}
 {% set conda_names = {"installer": "python-installer", "isal": "python-isal"} %}
 
 package:
