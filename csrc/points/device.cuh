@@ -4,6 +4,13 @@
 #include "common/gpu.cuh"
 #include "points/points.h"
 
+// Caps registers so that this many blocks fit a multiprocessor. HIP's second bound counts something else.
+#if defined(__HIP__)
+#define KP_RESIDENT_BLOCKS(threads, blocks) __launch_bounds__(threads)
+#else
+#define KP_RESIDENT_BLOCKS(threads, blocks) __launch_bounds__(threads, blocks)
+#endif
+
 namespace kp::points {
 
 // A team is 32 consecutive threads: a warp, or half of a 64-wide wave. Its width is fixed, so that
@@ -22,6 +29,10 @@ template <class U>
 KP_DEVICE U team_swap(U value, int lane_mask) {
   return gpu::shuffle_xor(value, lane_mask, kTeam);
 }
+
+// The team's number in its block. The shuffle shows the compiler that all lanes agree on it, and so on
+// every branch and address that follows from it.
+KP_DEVICE int team_index() { return team_read(threadIdx.x / kTeam, 0); }
 
 KP_DEVICE uint32_t team_vote(bool yes) {
   return static_cast<uint32_t>(gpu::ballot(yes) >> (gpu::lane_index() & kTeam));
@@ -94,6 +105,18 @@ struct alignas(16) Point {
 
   __device__ bool finite() const { return isfinite(x) && isfinite(y) && isfinite(z); }
 };
+
+// Left to itself, the compiler reads a point one field at a time.
+template <class T>
+KP_DEVICE Point<T> load_whole(const Point<T>* point) {
+  Point<T> copy;
+#pragma unroll
+  for (int i = 0; i < sizeof(Point<T>) / 16; ++i) {
+    const uint4 word = __ldg(reinterpret_cast<const uint4*>(point) + i);
+    __builtin_memcpy(reinterpret_cast<char*>(&copy) + 16 * i, &word, 16);
+  }
+  return copy;
+}
 
 template <class T>
 KP_DEVICE T distance(const Point<T>& a, const Point<T>& b, bool manhattan = false) {

@@ -48,10 +48,16 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class T>
+KP_DEVICE void add_to(T* sum, T value) {
+  gpu::atomic_add(sum, value);
+}
+KP_DEVICE void add_to(Pack<float, 4>* sums, Pack<float, 4> values) { gpu::atomic_add(sums->values, values); }
+
+template <class T>
 __global__ void __launch_bounds__(kThreads)
     scatter_rows(Slots slots, int span, uint32_t width, const T* __restrict__ values, T* table) {
   for_each_element(slots, span, width, [=](int64_t slot, int64_t target) {
-    if (target >= 0) gpu::atomic_add(table + target, values[slot]);
+    if (target >= 0) add_to(table + target, values[slot]);
   });
 }
 
@@ -105,6 +111,9 @@ void gather_gpu(const Slots& slots, const void* table, int64_t row_bytes, void* 
 
 template <class T>
 void scatter_add_gpu(const Slots& slots, const T* values, int64_t width, T* table, Stream stream) {
+  if (sizeof(T) == 4 && width % 4 == 0 && is_aligned(values, 16) && is_aligned(table, 16)) {
+    return launch_over_slots(scatter_rows<Pack<float, 4>>, slots, width / 4, values, table, stream);
+  }
   launch_over_slots(scatter_rows<T>, slots, width, values, table, stream);
 }
 

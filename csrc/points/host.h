@@ -120,7 +120,7 @@ void for_each_cloud(int64_t count, const Size& size, const Body& body) {
   const int64_t share = total / thread_count();
   std::vector<int64_t> small;
   for (int64_t cloud = 0; cloud < count; ++cloud) {
-    if (total < 256 || size(cloud) > share) {
+    if (total < 512 || size(cloud) > share) {
       body(cloud);
     } else {
       small.push_back(cloud);

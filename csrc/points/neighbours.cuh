@@ -19,6 +19,7 @@ struct Row {
     indices[slot] = key.index;
   }
   __device__ void pad(int filled, int64_t k, int index) const {
+#pragma unroll 1
     for (int64_t slot = filled + team_lane(); slot < k; slot += kTeam) {
       distances[slot] = 0;
       indices[slot] = index;
@@ -46,15 +47,16 @@ KP_DEVICE Key<T> sort_bitonic(Key<T> key, int width = kTeam) {
   return key;
 }
 
-// Merges one key from each lane into a row of `filled` sorted keys, and keeps the first `total`.
-// Returns the last one kept. Not inlined: each search calls it from several places.
+// Merges the keys of the first `count` lanes into a row of `filled` sorted keys, and keeps the first `total`.
+// Returns the last one kept.
 template <class T>
-__device__ __noinline__ Key<T> merge_into_row(Row<T> row, int filled, int total, Key<T> carry) {
+KP_DEVICE Key<T> merge_into_row(Row<T> row, int filled, int total, Key<T> carry, int count) {
   const int lane = team_lane();
   Key<T> held = lane < filled ? row.load(lane) : Key<T>::last();
 #pragma unroll
   for (int width = 2; width <= kTeam; width *= 2) {
     carry = sort_bitonic(exchange(carry, width - 1, width / 2), width / 2);
+    if (width >= 4 && width >= count) break;
   }
   for (int first = 0;; first += kTeam) {
     const int slot = first + lane;
@@ -110,7 +112,7 @@ struct Neighbours {
     const Key<T> key = team_lane() < taken ? queue[team_lane()] : Key<T>::last();
     gpu::sync_wave();
     const int total = min(filled + taken, keep);
-    const Key<T> last_kept = merge_into_row(row, filled, total, key);
+    const Key<T> last_kept = merge_into_row(row, filled, total, key, taken);
     if (total == keep) bar = last_kept;
     filled = total;
     waiting -= taken;

@@ -114,7 +114,7 @@ class Sampler {
 int32_t leaf_size(Method method, int64_t length, int64_t picks, int64_t dims) {
   if (dims == 0 || method == Method::BruteForce) return INT32_MAX;
   if (method == Method::Tree) return kBlock;
-  return picks < 48 ? INT32_MAX : std::clamp<int64_t>(8 * length / picks, 256, INT32_MAX);
+  return picks < 48 ? INT32_MAX : std::clamp<int64_t>(12 * length / picks, 256, INT32_MAX);
 }
 
 }  // namespace

@@ -93,9 +93,9 @@ __global__ void __launch_bounds__(kMaxThreads) sample_buckets(Sampling<T> job, T
   const Picks<T> picks(job, cloud);
   picks.begin(job.k);
   if (picks.count < 2) return;
-  const Point<T>* sorted = tree.points + cloud * job.clouds.capacity;
-  T* gaps = all_gaps + cloud * job.clouds.capacity;
-  const int lane = team_lane(), team = threadIdx.x / kTeam;
+  const Point<T>* sorted = tree.points + cloud * tree.capacity;
+  T* gaps = all_gaps + cloud * tree.capacity;
+  const int lane = team_lane(), team = team_index();
   const int leaves = boxes_at(0, picks.length);
   const int bucket_leaves = (leaves - 1) / kMaxThreads + 1;
   const auto first_leaf = [&](int owner) { return (owner * kTeam + team) * bucket_leaves; };
@@ -104,6 +104,12 @@ __global__ void __launch_bounds__(kMaxThreads) sample_buckets(Sampling<T> job, T
   for (int leaf = first_leaf(lane); leaf < min(first_leaf(lane) + bucket_leaves, leaves); ++leaf) {
     box.include(tree.boxes[cloud * tree.boxes_per_cloud + leaf]);
   }
+  // The filler of a last leaf gets gap 0 and has kNoIndex, which makes it Key::last().
+#pragma unroll 4
+  for (int at = threadIdx.x; at < leaves * kTeam; at += kMaxThreads) {
+    gaps[at] = first_gap<T>(load_whole(sorted + at).finite());
+  }
+  __syncthreads();
   Key<T> bucket_key = Key<T>::last(), team_key = Key<T>::last();
   Point<T> pick = load_point(picks.points, job.clouds.dims, picks.start);
 
@@ -114,31 +120,26 @@ __global__ void __launch_bounds__(kMaxThreads) sample_buckets(Sampling<T> job, T
     const bool changed = reached != 0;
     for (; reached; reached &= reached - 1) {
       const int owner = first_lane(reached);
-      const int begin = first_leaf(owner) * kTeam;
-      const int end = min(begin + bucket_leaves * kTeam, picks.length);
+      const int end = min(first_leaf(owner) + bucket_leaves, leaves);
       Key<T> key = Key<T>::last();
-      Point<T> farthest{};
-      for (int first = begin + lane; first < end; first += kInFlight * kTeam) {
+      uint32_t where = 0;
+      for (int first = first_leaf(owner); first < end; first += kInFlight) {
+        // Past the end the last leaf repeats, so that no branch stands between the loads.
+        const auto place = [&](int i) -> uint32_t { return min(first + i, end - 1) * kTeam + lane; };
         Point<T> p[kInFlight];
         T before[kInFlight];
 #pragma unroll
-        for (int i = 0; i < kInFlight; ++i) {
-          const int at = first + i * kTeam;
-          if (at < end) p[i] = sorted[at], before[i] = step > 1 ? gaps[at] : T{0};
-        }
+        for (int i = 0; i < kInFlight; ++i) p[i] = load_whole(sorted + place(i)), before[i] = gaps[place(i)];
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i) {
-          const int at = first + i * kTeam;
-          if (at >= end) continue;
-          if (step == 1) before[i] = first_gap<T>(p[i].finite());
           const T gap = fmin(before[i], distance(pick, p[i]));
-          if (step == 1 || gap < before[i]) gaps[at] = gap;
+          if (gap < before[i]) gaps[place(i)] = gap;
           const auto candidate = Key<T>::farthest_first(gap, p[i].index);
-          if (candidate < key) key = candidate, farthest = p[i];
+          if (candidate < key) key = candidate, where = place(i);
         }
       }
       const Key<T> best = team_min(key);
-      if (key.index == best.index) farthest_points[team * kTeam + owner] = farthest;
+      if (key.index == best.index) farthest_points[team * kTeam + owner] = load_whole(sorted + where);
       if (lane == owner) bucket_key = best;
     }
     if (changed) {
@@ -263,7 +264,7 @@ void sample_gpu(const Sampling<T>& job, Workspace& workspace, Stream stream) {
   }
   CurveOrder<T> curve(clouds, workspace);
   const Tree<T> tree = allocate_tree(clouds, workspace);
-  T* gaps = workspace.take<T>(clouds.count * clouds.capacity);
+  T* gaps = workspace.take<T>(clouds.count * tree.capacity);
   if (workspace.measuring()) return;
   build_tree(clouds, curve.sort(stream), tree, stream);
   launch_blocks(sample_buckets<T>, clouds.count, kMaxThreads, stream, job, tree, gaps);

@@ -8,7 +8,6 @@ namespace kp::points {
 namespace {
 
 constexpr int32_t kLeafSize = 64;
-constexpr int32_t kQueriesPerTask = 64;
 // A ball query goes on scanning in index order while one target in this many is a hit: a wide ball fills its
 // row sooner that way than by visiting every leaf that it covers.
 constexpr int64_t kDenseBall = 128;
@@ -181,8 +180,9 @@ void search_cloud(const Search<T>& job, int64_t cloud) {
     order = query_tree.emplace(queries, count, dims, 1024).indices();
   }
 
-  // Against a huge cloud, even a few scans are worth sharing out.
-  const int64_t per_task = with_tree ? kQueriesPerTask : std::clamp((1 << 18) / length, 1, kQueriesPerTask);
+  // A task is about 100 microseconds of work, so that a tiny search wakes no thread.
+  const int64_t effort = 64 * job.k + (with_tree ? 1024 : length) * (dims + 1);
+  const int64_t per_task = greater<int64_t>((1 << 20) / effort, 1);
   parallel_tasks(ceil_div(count, per_task), [&](int64_t task) {
     Searcher<T, Ball> searcher(job, targets);
     vectorized([&]<int kBytes>() KP_INLINE_LAMBDA {

@@ -6,64 +6,69 @@ namespace kp::points {
 namespace {
 
 constexpr int kTeams = 4;
+constexpr int kThreads = kTeams * kTeam;
 // A ball query goes on scanning in index order while one target in this many is a hit: a wide
 // ball fills its row sooner that way than by visiting every leaf that it covers.
 constexpr int kDenseBall = 64;
 
-// Calls visit(leaf) for every leaf whose bound is below `bar`, depth first and the most promising
-// child first. `rate` gives a box's bound and its rank among its siblings.
+enum class Goal { Euclidean, Manhattan, Ball };
+
+// A lane's child of a node: the least key below it, and its place in the order of visits.
+template <class T>
+struct alignas(16) Child {
+  Key<T> bound;
+  uint32_t rank;
+};
+
+// Calls visit(leaf) for every leaf whose bound is below `bar`, depth first and the lowest rank first.
+// rate(box) gives a Child.
 template <class T, class Rate, class Visit>
-KP_DEVICE void walk(const Box<T>* boxes, int capacity, int length, const Key<T>& bar, Rate rate,
+KP_DEVICE void walk(const Tree<T>& tree, int64_t cloud, int length, const Key<T>& bar, Rate rate,
                     Visit visit) {
-  const int top = top_level(length);
-  int level = top;
-  int start = level_start(top, capacity);
-  int parent = 0;
-  uint32_t pending = 1u << top;  // a bit for each level: this lane's child there is still to do
+  __shared__ Child<T> path[kMaxLevels - 1][kThreads];
+  const Box<T>* boxes = tree.boxes + (cloud + 1) * tree.boxes_per_cloud - boxes_at(tree.top, tree.capacity);
+  int level = tree.top;
+  uint32_t first = 0;  // the number of the node's first child within its level
+  Child<T> own;
+  // The lane whose child comes next, which is then struck off; -1 if none is left.
+  const auto choose = [&] {
+    const uint32_t claim = own.bound < bar ? own.rank : ~0u, best = team_min(claim);
+    if (best == ~0u) return -1;
+    const int lane = first_lane(team_vote(claim == best));
+    if (lane == team_lane()) own.rank = ~0u;
+    return lane;
+  };
   while (true) {
-    const int child = parent * kTeam + team_lane();
-    Key<T> bound = Key<T>::last();
-    uint32_t rank = 0;
-    if ((pending >> level & 1) && child < boxes_at(level, length)) {
-      rate(boxes[start + child], bound, rank);
+    const uint32_t child = first + team_lane(), last = boxes_at(level, length) - 1;
+    const Box<T>* box = boxes + min(child, last);
+    own = rate(Box<T>{load_whole(&box->low), load_whole(&box->high)});
+    if (child > last) own.rank = ~0u;
+    int lane = choose();
+    if (level == 0) {
+      for (; lane >= 0; lane = choose()) visit(first + lane);
     }
-    int chosen = -1;
-    while (chosen < 0) {
-      const uint32_t claim = bound < bar ? rank : ~0u;
-      const uint32_t best = team_min(claim);
-      if (best == ~0u) break;
-      const int lane = first_lane(team_vote(claim == best));
-      if (lane == team_lane()) bound = Key<T>::last();
-      if (level == 0) {
-        visit(parent * kTeam + lane);
-      } else {
-        chosen = lane;
-      }
+    for (; lane < 0; lane = choose()) {
+      if (level == tree.top) return;
+      own = path[level][threadIdx.x];
+      boxes += boxes_at(level++, tree.capacity);
+      first = first / (kTeam * kTeam) * kTeam;
     }
-    if (!(bound < bar)) pending &= ~(1u << level);
-    if (chosen >= 0) {
-      parent = parent * kTeam + chosen;
-      pending |= 1u << --level;
-      start -= boxes_at(level, capacity);
-      continue;
-    }
-    do {
-      if (level == top) return;
-      start += boxes_at(level++, capacity);
-      parent /= kTeam;
-    } while (!team_vote(pending >> level & 1));
+    path[--level][threadIdx.x] = own;
+    boxes -= boxes_at(level, tree.capacity);
+    first = (first + lane) * kTeam;
   }
 }
 
 // Without a tree (null `tree.points`) this scans every target. `query_order` may be null.
-template <class T, bool Ball>
-__global__ void __launch_bounds__(kTeams* kTeam, sizeof(T) == 4 ? 8 : 4)
+template <class T, Goal kGoal>
+__global__ void KP_RESIDENT_BLOCKS(kThreads, sizeof(T) == 4 ? 8 : 4)
     search_each(Search<T> job, int blocks, Tree<T> tree, const uint32_t* query_order) {
+  constexpr bool Ball = kGoal == Goal::Ball, manhattan = kGoal == Goal::Manhattan;
   __shared__ Key<T> queues[kTeams][kTeam];
-  Key<T>* queue = queues[threadIdx.x / kTeam];
+  Key<T>* queue = queues[team_index()];
   const int lane = team_lane();
   const int64_t cloud = blockIdx.x / blocks;
-  int index = blockIdx.x % blocks * kTeams + threadIdx.x / kTeam;
+  int index = blockIdx.x % blocks * kTeams + team_index();
   if (index >= job.queries.capacity) return;
   const int length = cloud_length(job.targets, cloud);
   const bool valid = index < cloud_length(job.queries, cloud);
@@ -73,7 +78,6 @@ __global__ void __launch_bounds__(kTeams* kTeam, sizeof(T) == 4 ? 8 : 4)
 
   const int dims = static_cast<int>(job.targets.dims);
   const int keep = job.k < length ? static_cast<int>(job.k) : length;
-  const bool manhattan = !Ball && job.manhattan;
   const T* targets = job.targets.cloud(cloud);
   const Point<T> query = load_point(job.queries.cloud(cloud), dims, index);
   // A ball ranks its hits by index alone, so they all take the distance 0 until the end.
@@ -98,25 +102,20 @@ __global__ void __launch_bounds__(kTeams* kTeam, sizeof(T) == 4 ? 8 : 4)
   }
 
   if (scanned < length && found.filled < keep) {
-    const Point<T>* sorted = tree.points + cloud * job.targets.capacity;
-    const auto rate = [&](const Box<T>& box, Key<T>& bound, uint32_t& rank) {
+    const Point<T>* sorted = tree.points + cloud * tree.capacity + lane;
+    const auto rate = [&](const Box<T>& box) -> Child<T> {
       const Point<T> nearest = box.nearest_to(query);
-      bound = key_of(nearest);
-      if (Ball) {
-        rank = nearest.index;
-      } else {
-        // Boxes overlap, so several may hold the query: prefer the one centred on it.
-        const T score = distance(query, nearest, manhattan) + distance(query, box.centre(), manhattan) / 16;
-        rank = bit_cast<uint32_t>(fminf(static_cast<float>(score), kLargest<float>));
-      }
+      if (Ball) return {key_of(nearest), nearest.index};
+      // Boxes overlap, so several may hold the query: prefer the one centred on it.
+      const T score = distance(query, nearest, manhattan) + distance(query, box.centre(), manhattan) / 16;
+      return {key_of(nearest), bit_cast<uint32_t>(fminf(static_cast<float>(score), kLargest<float>))};
     };
-    walk(tree.boxes + cloud * tree.boxes_per_cloud, job.targets.capacity, length, found.bar, rate,
-         [&](int leaf) {
-           const int at = leaf * kTeam + lane;
-           Key<T> key = at < length ? key_of(sorted[at]) : Key<T>::last();
-           if (Ball && key.index < static_cast<uint32_t>(scanned)) key = Key<T>::last();
-           found.offer(key, row, keep, queue);
-         });
+    // A leaf's filler may enter a row that is not full yet, but every real point displaces it.
+    walk(tree, cloud, length, found.bar, rate, [&](uint32_t leaf) {
+      Key<T> key = key_of(load_whole(sorted + leaf * kTeam));
+      if (Ball && key.index < static_cast<uint32_t>(scanned)) key = Key<T>::last();
+      found.offer(key, row, keep, queue);
+    });
   }
   found.flush(row, keep, queue);
 
@@ -134,7 +133,8 @@ bool tree_pays(const Search<T>& job) {
   if (job.method != Method::Automatic) return job.method == Method::Tree;
   const int64_t targets = job.targets.capacity;
   const double pairs = static_cast<double>(job.queries.count * job.queries.capacity) * targets;
-  return targets > 8192 || (targets > 256 && pairs > 16e6);
+  // On an H100, scans draw level with the tree at 8 clouds of 1024 by 1024, and at 32 of 512 by 512.
+  return targets > 2048 || (targets > 512 && pairs > 8e6);
 }
 
 }  // namespace
@@ -162,8 +162,10 @@ void search_gpu(const Search<T>& job, Workspace& workspace, Stream stream) {
   }
   if (workspace.measuring()) return;
   const int blocks = ceil_div(queries.capacity, kTeams);
-  launch_blocks(job.ball ? search_each<T, true> : search_each<T, false>, queries.count * blocks,
-                kTeams * kTeam, stream, job, blocks, tree, query_order);
+  const auto kernel = job.ball        ? search_each<T, Goal::Ball>
+                      : job.manhattan ? search_each<T, Goal::Manhattan>
+                                      : search_each<T, Goal::Euclidean>;
+  launch_blocks(kernel, queries.count * blocks, kThreads, stream, job, blocks, tree, query_order);
 }
 
 template void search_gpu(const Search<float>&, Workspace&, Stream);

@@ -44,7 +44,7 @@ KP_DEVICE void accumulate(const Stage<T, kQueries>& queries, const Stage<T, kTar
 // With few queries the targets are cut into `parts`, each with output rows of its own, padded
 // with -1, for join_parts to combine.
 template <class T, bool Ball>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 4 : 2)
+__global__ void KP_RESIDENT_BLOCKS(kThreads, sizeof(T) == 4 ? 4 : 2)
     search_tiles(Search<T> job, int blocks, int parts) {
   alignas(16) __shared__ Stage<T, kQueries> query_stage;
   alignas(16) __shared__ Stage<T, kTargets> target_stage;
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 4 : 2)
   const int part = blockIdx.x % parts;
   const int64_t cloud = blockIdx.x / parts / blocks;
   const int block_query = blockIdx.x / parts % blocks * kQueries;
-  const int team_query = threadIdx.x / kTeam * kTeamQueries;
+  const int team_query = team_index() * kTeamQueries;
   const int query_count = cloud_length(job.queries, cloud);
   const int length = cloud_length(job.targets, cloud);
   const int keep = job.k < length ? static_cast<int>(job.k) : length;

@@ -167,29 +167,30 @@ __global__ void __launch_bounds__(kThreads)
 // One team makes one box of `level`: from points, which it also lays out, or from the level below.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    bound_level(Clouds<T> clouds, int blocks, int level, const uint32_t* order, Tree<T> tree) {
+    bound_level(Clouds<T> clouds, int blocks, int level, int start, const uint32_t* order, Tree<T> tree) {
   const int64_t cloud = blockIdx.x / blocks;
   const int child = blockIdx.x % blocks * kThreads + threadIdx.x;
   const int length = cloud_length(clouds, cloud);
   if (child / kTeam >= boxes_at(level, length)) return;
-  Box<T>* boxes = tree.boxes + cloud * tree.boxes_per_cloud;
+  Box<T>* boxes = tree.boxes + cloud * tree.boxes_per_cloud + start;
 
   Box<T> box = Box<T>::empty();
-  if (level > 0) {
-    if (child < boxes_at(level - 1, length)) box = boxes[level_start(level - 1, clouds.capacity) + child];
-  } else if (child < length) {
-    const int64_t at = cloud * clouds.capacity + child;
-    const Point<T> p = load_point(clouds.cloud(cloud), clouds.dims, order[at]);
-    tree.points[at] = p;
+  if (level == 0) {
+    Point<T> p{static_cast<T>(NAN), 0, 0, kNoIndex};
+    if (child < length)
+      p = load_point(clouds.cloud(cloud), clouds.dims, order[cloud * clouds.capacity + child]);
+    tree.points[cloud * tree.capacity + child] = p;
     if (p.finite()) box = {p, p};
     box.low.index = p.index;
+  } else if (child < boxes_at(level - 1, length)) {
+    box = boxes[child - boxes_at(level - 1, tree.capacity)];
   }
   for (int step = 1; step < kTeam; step *= 2) {
     const auto other = [&](auto value) { return team_swap(value, step); };
     box.include({{other(box.low.x), other(box.low.y), other(box.low.z), other(box.low.index)},
                  {other(box.high.x), other(box.high.y), other(box.high.z), 0}});
   }
-  if (team_lane() == 0) boxes[level_start(level, clouds.capacity) + child / kTeam] = box;
+  if (team_lane() == 0) boxes[child / kTeam] = box;
 }
 
 }  // namespace
@@ -220,20 +221,20 @@ const uint32_t* CurveOrder<T>::sort(Stream stream) {
 template <class T>
 Tree<T> allocate_tree(const Clouds<T>& clouds, Workspace& workspace) {
   Tree<T> tree{};
-  const int capacity = static_cast<int>(clouds.capacity);
-  tree.boxes_per_cloud = level_start(top_level(capacity) + 1, capacity);
-  tree.points = workspace.take<Point<T>>(clouds.count * capacity);
+  tree.capacity = round_up(clouds.capacity, kTeam);
+  while (boxes_at(tree.top, tree.capacity) > kTeam) ++tree.top;
+  for (int level = 0; level <= tree.top; ++level) tree.boxes_per_cloud += boxes_at(level, tree.capacity);
+  tree.points = workspace.take<Point<T>>(clouds.count * tree.capacity);
   tree.boxes = workspace.take<Box<T>>(clouds.count * tree.boxes_per_cloud);
   return tree;
 }
 
 template <class T>
 void build_tree(const Clouds<T>& clouds, const uint32_t* order, const Tree<T>& tree, Stream stream) {
-  const int capacity = static_cast<int>(clouds.capacity);
-  for (int level = 0; level <= top_level(capacity); ++level) {
-    const int blocks = ceil_div(boxes_at(level, capacity), kThreads / kTeam);
-    launch_blocks(bound_level<T>, clouds.count * blocks, kThreads, stream, clouds, blocks, level, order,
-                  tree);
+  for (int level = 0, start = 0; level <= tree.top; start += boxes_at(level++, tree.capacity)) {
+    const int blocks = ceil_div(boxes_at(level, tree.capacity), kThreads / kTeam);
+    launch_blocks(bound_level<T>, clouds.count * blocks, kThreads, stream, clouds, blocks, level, start,
+                  order, tree);
   }
 }
 

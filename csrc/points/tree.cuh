@@ -31,29 +31,20 @@ struct Box {
   }
 };
 
+inline constexpr int kMaxLevels = 6;  // 32^7 points exceed kMaxPoints
+
 // How many boxes `length` points have at a level; level 0 holds the leaves.
 KP_INLINE int boxes_at(int level, int length) { return ((length - 1) >> (5 * (level + 1))) + 1; }
 
-// The first level that a team can test at once.
-KP_INLINE int top_level(int length) {
-  int level = 0;
-  while (boxes_at(level, length) > kTeam) ++level;
-  return level;
-}
-
 template <class T>
 struct Tree {
-  Point<T>* points;  // (count, capacity), in curve order
-  Box<T>* boxes;     // (count, boxes_per_cloud), level after level
+  Point<T>*
+      points;     // (count, leaves, 32) in curve order; a last leaf is filled up with NaN points of kNoIndex
+  Box<T>* boxes;  // (count, boxes_per_cloud), level after level
+  int capacity;   // of a cloud, in whole leaves
   int boxes_per_cloud;
+  int top;  // the first level that a team can test at once
 };
-
-// Where a level starts among the boxes of a cloud.
-KP_INLINE int level_start(int level, int capacity) {
-  int start = 0;
-  while (level > 0) start += boxes_at(--level, capacity);
-  return start;
-}
 
 // The indices of each cloud's points in curve order, as (count, capacity). Equal points stay in
 // index order, and points that are not finite come last.

@@ -223,6 +223,14 @@ def test_gather_agrees(device, oracle, dtype, width):
         assert_equal(kp.knn_gather(table, idx, lengths), oracle(kp.knn_gather, table, idx, lengths))
 
 
+def test_gather_beyond_32_bit_offsets(gpu):
+    x = torch.randint(256, (1, 40, 1023), dtype=torch.uint8, device=gpu)
+    idx = torch.randint(40, (1, 70_000, 32), device=gpu)
+    gathered = kp.knn_gather(x, idx)
+    assert gathered.numel() > 2**31
+    assert_equal(gathered[0, -9:], x[0, idx[0, -9:]])
+
+
 def test_baseline_instruction_set_gives_the_same_results(run_python):
     code = """
         import torch, kernels_py as kp
@@ -325,7 +333,7 @@ def test_manhattan_gradient_is_zero_where_coordinates_meet(device, backend):
     assert p1.grad.tolist() == [[[0, -1]]]
 
 
-@pytest.mark.parametrize("dims", [3, 70])
+@pytest.mark.parametrize("dims", [3, 68])
 def test_contended_gradients_agree(device, oracle, dims):
     p1, p2 = (torch.rand(1, size, dims, device=device, requires_grad=True) for size in (900, 9))
 
