@@ -50,7 +50,7 @@ template <typename F> void invoke_parallel(const F& f) {
 
 class WithStandIn(Environment, frozen=True):
     def torch_build(self):
-        return TorchBuild(cxx11_abi=True, cxx_standard=17, gpu_archs=[])
+        return TorchBuild(cxx11_abi=True, cxx_standard=20, gpu_archs=[])
 
 
 @cache

@@ -54,6 +54,12 @@ def test_an_old_standard_is_raised_unless_the_code_needs_it(bench):
     assert not bench.launcher.notes
 
 
+def test_torchs_own_standard_is_tried_when_its_headers_fail(bench):
+    write(bench.torch / "include", {"ATen/new.h": "consteval int one() { return 1; }"})
+    bench.write(a_cpp='#include <ATen/new.h>\nextern "C" int answer() { return __cplusplus; }')
+    assert bench.answer("-std=c++17", fast=False) == 202002
+
+
 def test_a_missing_standard_header_is_added_but_not_for_a_probe(bench):
     code = 'extern "C" uint32_t answer() { return FLT_MAX > 1; }'
     bench.write(a_cpp=code)
@@ -103,6 +109,23 @@ def test_architectures(bench, cuda_13, own, asked, built):
     )
     assert set(read_binary(bench.source / "k.so").gpu_archs) == built
     assert launcher.compiled_gpu == 1 and bool(launcher.notes) == bool(own)
+
+
+def test_a_kernel_template_may_be_instantiated_in_another_file(bench, cuda_13):
+    declaration = "template <int> __global__ void kernel()"
+    bench.write(
+        a_cu=f"{declaration} {{}}\ntemplate __global__ void kernel<1>();",
+        b_cu=f"{declaration};\nvoid launch() {{ kernel<1><<<1, 1>>>(); }}",
+    )
+    launcher = bench.run(
+        "for name in a b; do nvcc -Xcompiler -fPIC -c $name.cu -o $name.o; done\n"
+        "$CXX -shared a.o b.o -o k.so",
+        gpu=describe_cuda(Path(cuda_13), "system"),
+        archs=["8.0"],
+        fast=False,
+    )
+    assert launcher.made(bench.source / "k.so") and launcher.compiled == 2
+    assert "CUDA 13" in launcher.notes[0]
 
 
 def test_response_files_and_nvccs_long_options_are_read(tmp_path):

@@ -18,6 +18,7 @@ from kbuild.binary import read_binary
 from kbuild.launcher.context import Context
 from kbuild.launcher.equivalence import depends_on_argument_order
 from kbuild.settings import Settings
+from kbuild.toolchain.host import PORTABLE_GCC, fetched_compiler
 from kbuild.toolchain.installed import describe_cuda
 
 TORCH = "#include <torch/extension.h>\n"
@@ -66,10 +67,17 @@ def test_files_share_a_header_whichever_operators_they_use(bench):
         a_cpp=answering("at::twice(b())", TORCH + "int b();"),
         b_cpp=TORCH + "int b() { return at::thrice(1); }",
     )
-    assert bench.answer("-g") == 6
+    assert bench.answer("-g -fwrapv -fstack-protector-strong -Wdate-time -Wp,-D_FORTIFY_SOURCE=2") == 6
     assert bench.by_clang("a.cpp") and bench.by_clang("b.cpp") and len(headers()) == 1
     assert b".debug_info" not in (bench.source / "library.so").read_bytes()
     assert bench.launcher.made(bench.source / "library.so")
+
+
+def test_clang_takes_a_fetched_gccs_own_library(bench):
+    bench.host = fetched_compiler(PORTABLE_GCC, Settings(), [])
+    bench.write(a_cpp=answering("__GLIBC_MINOR__", "#include <cstdlib>\n" + TORCH))
+    assert bench.answer("-march=nocona -mtune=haswell -ftree-vectorize -fno-plt -pipe") == 28
+    assert bench.by_clang("a.cpp")
 
 
 def test_a_macro_before_torch_or_in_a_files_flags_takes_effect(bench):
@@ -269,7 +277,7 @@ def test_cuda_objects_are_the_same_everywhere_and_kept(bench, tmp_path, cuda_13,
     first = build(bench)
     assert set(read_binary(bench.source / "k.so").gpu_archs) == {"sm_80", "sm_90", "compute_90"}
     compiles.clear()
-    assert build(other, "-DUNUSED") == first and not compiles
+    assert build(other, "-DTORCH_EXTENSION_NAME=twin") == first and not compiles
     upkeep.clear(["objects"])
     assert build(other) == first and compiles
 
@@ -305,7 +313,7 @@ def test_real_torch_headers(kbuild, tmp_path):
     write(tmp_path / "heavy", {"setup.py": SETUP, "total.cpp": TOTAL, "binding.cpp": BINDING})
     said = kbuild("build", "heavy", "--env", sys.executable, "--accel", "cpu").stderr
     assert "4/4 files" in said and len(headers()) == 2
-    assert "kbuild: source" not in next((tmp_path / "dist/logs").glob("*build.log")).read_text()
+    assert "kbuild: " not in next((tmp_path / "dist/logs").glob("*build.log")).read_text()
     with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "installed")
     code = "import torch, heavy, twin; torch.set_num_threads(2); print(twin.threads(4).tolist())"

@@ -18,7 +18,8 @@ from kbuild.launcher import equivalence, trim
 from kbuild.launcher.context import Context
 from kbuild.launcher.store import Compiled
 from kbuild.launcher.unit import digest, joined, text_of
-from kbuild.launcher.workshop import OBJECT, ShortcutError, Workshop, identity, macros
+from kbuild.launcher.view import ShortcutError
+from kbuild.launcher.workshop import OBJECT, Workshop, identity, macros
 from kbuild.resources import GIB
 
 VERSION = "23"
@@ -55,10 +56,10 @@ def _as_gcc(context: Context, flags: list[str]) -> tuple[list[str], list[str]]:
     search = [word for name in copied for word in (f"-U{name}", f"-D{name}={defined[name]}")]
     report = context.ask([gcc, *flags, "-E", "-v", "-xc++", os.devnull])
     listed = report.partition("<...> search starts here:")[2].partition("End of search list.")[0]
-    folders = [os.path.normpath(line.strip()) for line in listed.strip().splitlines()]
+    folders = [os.path.realpath(line.strip()) for line in listed.strip().splitlines()]
     # GCC's intrinsics come last, where clang's own hide them all but omp.h.
     for folder in sorted(folders, key=lambda folder: os.path.exists(f"{folder}/xmmintrin.h")):
-        search += ["-stdlib++-isystem" if "/c++/" in folder else "-idirafter", folder]
+        search += ["-stdlib++-isystem" if "/c++/" in f"{folder}/" else "-idirafter", folder]
     return code, ["-nostdlibinc", *search]
 
 

@@ -16,6 +16,7 @@ from kbuild.scripts.reaper import kill_session
 from kbuild.settings import Settings
 from kbuild.toolchain.model import Toolchain
 
+_SEARCH_PATH = re.compile(r"CPATH|C(PLUS)?_INCLUDE_PATH")
 _KILLED = re.compile(rb"Killed signal terminated|died due to signal 9|command: Killed|^Killed$", re.MULTILINE)
 
 
@@ -64,9 +65,9 @@ class Context:
         """All that a compiler prints in answer to a question, which is asked only once."""
 
         def answer() -> str:
-            result = self._run(
-                command, self.work, {"PATH": os.environ.get("PATH", os.defpath), "LC_ALL": "C"}
-            )
+            # A view turns the search paths among these into options.
+            kept = {name: value for name, value in os.environ.items() if not _SEARCH_PATH.fullmatch(name)}
+            result = self._run(command, self.work, kept | {"LC_ALL": "C"})
             return os.fsdecode(result.output + result.errors)
 
         return self.once(tuple(command), answer)

@@ -13,7 +13,7 @@ from kbuild.launcher.unit import Piece, text_of
 
 _SAME_IN_BOTH = re.compile(
     r"-O[0-3s]?|-g0|-std=.*|-w|-W(?![alp],).*|-Wp,-[DU].*|-pedantic|-pthread|-m64|-m(arch|tune)=.*|--sysroot=.*"
-    r"|-m(no-)?(sse|ssse|avx|f16c|popcnt|bmi|omit-leaf).*"
+    r"|-grecord-gcc-switches|-m(no-)?(sse|ssse|avx|f16c|popcnt|bmi|omit-leaf|tls-dialect).*"
     r"|-f(no-)?(PIC|pic|wrapv|openmp|plt|common|exceptions|rtti|permissive|tree-vectorize|unroll-loops"
     r"|strict-(aliasing|overflow)|visibility.*|(function|data)-sections|stack-(protector.*|clash-protection)"
     r"|cf-protection.*|omit-frame-pointer|semantic-interposition|asynchronous-unwind-tables|merge-constants"
@@ -46,7 +46,8 @@ _PARALLEL_REGION = b"#pragma omp parallel\n"
 
 
 def accepts_flags(flags: list[str], predefined: Mapping[str, str]) -> bool:
-    return all(map(_SAME_IN_BOTH.fullmatch, flags)) and not any(name in predefined for name in _ROUNDING)
+    known = "__cplusplus" in predefined and all(map(_SAME_IN_BOTH.fullmatch, flags))
+    return known and not any(name in predefined for name in _ROUNDING)
 
 
 def with_gnu_openmp(pieces: list[Piece]) -> list[Piece]:

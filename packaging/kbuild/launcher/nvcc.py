@@ -14,7 +14,8 @@ from kbuild.launcher import trim
 from kbuild.launcher.context import Context
 from kbuild.launcher.store import Compiled
 from kbuild.launcher.unit import digest, joined, text_of
-from kbuild.launcher.workshop import OBJECT, ShortcutError, Workshop, identity
+from kbuild.launcher.view import ShortcutError
+from kbuild.launcher.workshop import OBJECT, Workshop, identity
 
 _PREPROCESSES = re.compile(r' -E .* -o "([^"/]+\.ii)"\s*$')
 

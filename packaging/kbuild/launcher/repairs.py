@@ -40,11 +40,18 @@ def _standard(value: str) -> int:
     return int(year) if year.isdigit() and year not in _DRAFTS else _DRAFTS.get(year, 99)
 
 
+def _oldest_standard(torch: Path) -> int:
+    """What torch's headers insist on. It can be older than what torch compiles with, and is quicker."""
+    header = torch / "include" / "ATen" / "ATen.h"
+    demands = re.findall(r"__cplusplus < 20(\d\d)", header.read_text()) if header.is_file() else []
+    return max(map(int, demands), default=17)
+
+
 class Repairs:
     def __init__(self, context: Context, wrappers: Wrappers) -> None:
         self._context = context
         self._wrappers = wrappers
-        self._standard = context.environment.torch_build().cxx_standard if context.torch_root else 0
+        self._oldest_standard = _oldest_standard(context.torch_root) if context.torch_root else 0
 
     def prepare(self, call: Call) -> Call:
         context = self._context
@@ -93,7 +100,9 @@ class Repairs:
         # Separate compilation links by these names, so there nvcc's own guarantee of uniqueness stays.
         if not gpu or len(call.sources) != 1 or call.has("-dc") or call.last("-rdc") == "true":
             return call
-        identity = " ".join([os.path.normpath(call.cwd / call.sources[0]), *call.values("-D")])
+        # Extensions that share a file may share its object.
+        macros = [macro for macro in call.values("-D") if not macro.startswith("TORCH_EXTENSION_NAME=")]
+        identity = " ".join([os.path.normpath(call.cwd / call.sources[0]), *macros])
         for folder, name in reversed(self.machine_paths(call)):
             identity = identity.replace(folder, name)
         seed = f"unit-{fingerprint(identity)}"
@@ -142,22 +151,23 @@ class Repairs:
             call = call.starting_with("-x", "hip", *([] if optimised else ["-O3"]))
         return call
 
-    def _with_standard(self, call: Call) -> tuple[Call, str]:
+    @staticmethod
+    def _with_standard(call: Call, year: int) -> tuple[Call, str]:
         own = call.last("-std")
-        raised = f"{'gnu' if own.startswith('gnu') else 'c'}++{self._standard}"
-        note = f"Compiled as {raised}, as this torch is, in place of the project's {own or 'default'}."
+        raised = f"{'gnu' if own.startswith('gnu') else 'c'}++{year}"
+        note = f"Compiled with -std={raised}, as torch needs, in place of the project's {own or 'default'}."
         return call.without("-std").adding(f"-std={raised}"), note
 
     def first_attempt(self, call: Call) -> tuple[Call, str]:
         """The command to try first, and what to tell the user if it works."""
         torch, own = self._context.torch_root, call.last("-std")
-        too_old = "++" in own and _standard(own) < self._standard and call.language != "c"
+        too_old = "++" in own and _standard(own) < self._oldest_standard and call.language != "c"
         if not (torch and too_old and call.sources) or call.is_probe:
             return call, ""
         uses_torch = any(call.path(folder).is_relative_to(torch) for folder in call.values("-I", "-isystem"))
         # The stable headers make no demand of their own.
         stable = any(macro.startswith("TORCH_TARGET_VERSION") for macro in call.values("-D"))
-        return self._with_standard(call) if uses_torch and not stable else (call, "")
+        return self._with_standard(call, self._oldest_standard) if uses_torch and not stable else (call, "")
 
     def after_failure(self, call: Call, errors: str) -> Iterator[tuple[Call, str]]:
         """Commands that may get past these errors, each with its note."""
@@ -165,8 +175,11 @@ class Repairs:
             call.path(name).is_relative_to(self._context.source) for name in call.sources
         ):
             return
-        if re.search(r"C\+\+\d\d or later compatible|You need C\+\+\d\d", errors):
-            yield self._with_standard(call)
+        torch = self._context.torch_root
+        if torch and call.language != "c" and re.search(rf"{re.escape(str(torch))}/.*error", errors):
+            torchs_own = self._context.environment.torch_build().cxx_standard
+            if _standard(call.last("-std") or "c++17") < torchs_own:
+                yield self._with_standard(call, torchs_own)
         undeclared = "\n".join(match[0] for match in _UNDECLARED.finditer(errors))
         for header, names in _HEADERS.items():
             missing = re.search(rf"\b({names})\b", undeclared) and header not in call.values("-include")

@@ -5,15 +5,14 @@ import re
 import shutil
 import threading
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 from kbuild import progress, resources, scripts, upkeep
 from kbuild.environment import Environment
-from kbuild.launcher import clang, equivalence
 from kbuild.launcher.call import Call, Result, language_of
 from kbuild.launcher.context import Context
+from kbuild.launcher.linking import Linker
 from kbuild.launcher.record import Record
 from kbuild.launcher.repairs import Repairs
 from kbuild.launcher.server import Handover, serving
@@ -21,8 +20,6 @@ from kbuild.launcher.shortcuts import Shortcuts
 from kbuild.launcher.wrappers import Wrappers
 from kbuild.settings import Settings
 from kbuild.toolchain.model import Toolchain
-
-_STAND_IN_MARK = f"clang version {clang.VERSION}.".encode()
 
 
 class Launcher:
@@ -34,8 +31,7 @@ class Launcher:
         self._lock = threading.Lock()
         self._rehearsed: list[Call] = []
         self._total = 0
-        # Objects that clang made in GCC's place, each with its command.
-        self._stood_in: dict[Path, Call] = {}
+        self._linker = Linker(context)
         self.record = Record(notes=context.notes)
 
     @property
@@ -84,12 +80,9 @@ class Launcher:
             return self._context.run_plainly(call)
         self._look_ahead(call)
         call, result = self._run_with_repairs(call)
-        if call.kind == "link":
-            result = self._checked_link(call, result)
         if not result.status:
             with self._lock:
-                self.record.add_outputs(call)
-                self.record.add_flags(os.path.basename(program), call, self._repairs.machine_paths(call))
+                self._record(call)
                 self.record.compiled += len(call.sources)
                 self.record.compiled_gpu += len(call.sources) * call.on_gpu
                 progress.count(self.compiled, max(self._total, self.compiled) if self._total else None)
@@ -112,15 +105,23 @@ class Launcher:
                 self._shortcuts.begin(rehearsed)
 
     def _run(self, call: Call) -> Result:
-        if not (self._shortcuts and call.kind == "compile" and call.sources):
+        if call.kind == "link":
+            result, repeated = self._linker.link(call, self._run)
+            with self._lock:
+                for each in repeated:
+                    self._record(each)
+            return result
+        if not call.sources:
             return self._context.run_plainly(call)
-        result, output = self._shortcuts.compile(call), call.outputs[0]
-        self._stood_in.pop(output, None)
-        is_gcc = self._context.toolchain.host.family == "gcc" and not call.on_gpu
-        if is_gcc and not result.status and output.is_file() and _STAND_IN_MARK in output.read_bytes():
-            self._stood_in[output] = call
-            self._context.note(f"clang {clang.VERSION} stood in for GCC, with torch's headers precompiled.")
+        result = self._shortcuts.compile(call) if self._shortcuts else self._context.run_plainly(call)
+        if not result.status:
+            self._linker.remember(call)
         return result
+
+    def _record(self, call: Call) -> None:
+        compiler = os.path.basename(self._context.program(call.role))
+        self.record.add_outputs(call)
+        self.record.add_flags(compiler, call, self._repairs.machine_paths(call))
 
     def _run_with_repairs(self, original: Call) -> tuple[Call, Result]:
         """The command that worked, or else the first failure."""
@@ -141,22 +142,6 @@ class Launcher:
         for note in filter(None, notes):
             self._context.note(note)
         return call, result
-
-    def _checked_link(self, link: Call, result: Result) -> Result:
-        """If clang's objects do not fit the rest, GCC compiles them after all."""
-        context = self._context
-        inputs = set(map(link.path, link.values("")))
-        suspects = [call for path, call in list(self._stood_in.items()) if path in inputs]
-        if not suspects or not (result.status or equivalence.has_unresolved_symbols(link, context)):
-            return result
-        with ThreadPoolExecutor(context.slots.jobs) as pool:
-            for call, redone in zip(suspects, pool.map(context.run_plainly, suspects), strict=True):
-                if redone.status:
-                    return redone
-                self._stood_in.pop(call.outputs[0], None)
-                self.record.add_outputs(call)
-        context.note(f"GCC compiled {link.outputs[0].name} again, because it had unresolved symbols.")
-        return context.run_plainly(link)
 
     def close(self) -> None:
         self._context.stop()

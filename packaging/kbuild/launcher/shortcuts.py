@@ -9,14 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kbuild import __version__
+from kbuild.errors import KbuildError
 from kbuild.files import fingerprint, write_atomically
 from kbuild.launcher import clang, equivalence, nvcc, trim
 from kbuild.launcher.call import Call, Result
 from kbuild.launcher.context import Context
 from kbuild.launcher.store import Compiled, Store, dependency_rule
 from kbuild.launcher.unit import Unit, digest, joined, text_of
-from kbuild.launcher.view import Portable, laid_out, make_portable
-from kbuild.launcher.workshop import OBJECT, ShortcutError, Workshop, identity, macros
+from kbuild.launcher.view import Portable, ShortcutError, laid_out, make_portable
+from kbuild.launcher.workshop import OBJECT, Workshop, identity, macros
 
 # With fewer C++ files, a precompiled header and the download of clang do not pay back.
 _FEWEST_FOR_CLANG = 3
@@ -70,17 +71,17 @@ class Shortcuts:
         return Result(0, errors=compiled.warnings)
 
     def _obtain(self, call: Call) -> tuple[Portable, Compiled] | None:
-        context = self._context
-        portable = make_portable(call, context, self._toolkit_dirs)
-        if not portable:
-            return None
         try:
+            portable = make_portable(call, self._context, self._toolkit_dirs)
+            if not portable:
+                return None
             key = self._key(portable)
-            started, compiled = context.once(key, lambda: self._make(key, portable))
+            started, compiled = self._context.once(key, lambda: self._make(key, portable))
             if compiled and not self._unchanged(portable, compiled, started):
                 started, compiled = self._make(key, portable)
-        except OSError:
-            return None  # A full or damaged cache costs only time.
+        except (ShortcutError, KbuildError, OSError) as error:  # A full or damaged cache costs only time.
+            self._explain(call.path(call.sources[0]), "compiled the plain way", error)
+            return None
         return (portable, compiled) if compiled else None
 
     @staticmethod
@@ -139,15 +140,14 @@ class Shortcuts:
             try:
                 compiled = self._compile(Workshop(self._context, self._store, here))
             except ShortcutError as error:
-                self._explain(portable, "compiled the plain way", error)
+                self._explain(portable.real_path(portable.source), "compiled the plain way", error)
                 return started, None
             if self._unchanged(portable, compiled, started):
                 self._store.put(key, here.call.cwd, compiled)
             return started, compiled
 
-    def _explain(self, portable: Portable, what: str, error: ShortcutError) -> None:
-        source = portable.real_path(portable.source).resolve()
-        self._explanations[source] = os.fsencode(f"kbuild: {portable.source}: {what}: {error}\n")
+    def _explain(self, source: Path, what: str, error: Exception) -> None:
+        self._explanations[source.resolve()] = os.fsencode(f"kbuild: {source.name}: {what}: {error}\n")
 
     def _may_use_clang(self, portable: Portable) -> bool:
         context, call = self._context, portable.call
@@ -180,7 +180,7 @@ class Shortcuts:
                 if compiler:
                     return clang.compile_with_header(shop, compiler)
             except ShortcutError as error:
-                self._explain(portable, "no precompiled header", error)
+                self._explain(portable.real_path(portable.source), "no precompiled header", error)
         return self._compile_with_own(shop, command, unit or shop.preprocess(command))
 
     def _compile_with_own(self, shop: Workshop, command: list[str], unit: Unit) -> Compiled:

@@ -22,10 +22,15 @@ _BOOKKEEPING = ("", "-o", "-MD", "-MMD", "-MP", "-MF", "-MT", "-MQ", "-t", "--ob
 # Options that read or write files of their own, or whose meaning the text of the command does not fix.
 _UNKNOWABLE = re.compile(
     r"/|@|profile|coverage|plugin|specs|save-temps|split-dwarf|dump|keep|time|stack-usage|modules|-pch|"
-    r"opt-info|optimization-record|-Wa,-a|-Wp,-[^DU]|-Xclang|-Xpreprocessor|-M|^-P$|^-CC?$|^-v$|^-odir"
+    r"opt-info|optimization-record|-Wa,-a|-Wp,|-Xclang|-Xpreprocessor|-M|^-P$|^-CC?$|^-v$|^-odir"
 )
+_HARMLESS = re.compile(r"(-Xcompiler )?(--(sysroot|rocm-path)[= ]/.*|-W[\w=+-]+|-Wp,-[DU]\w+(=\w+)?)")
 _LANGUAGES = ("c", "c++", "cu", "hip")
 _SEARCH_VARIABLES = {"c": "C_INCLUDE_PATH", "other": "CPLUS_INCLUDE_PATH"}
+
+
+class ShortcutError(Exception):
+    """This way of compiling a file did not work, which says nothing yet about the file."""
 
 
 @dataclass(frozen=True)
@@ -53,22 +58,21 @@ class Portable:
 
 def _is_unknowable(call: Call, option: Option) -> bool:
     text = " ".join(option.words())
-    if option.name in (*_PREPROCESSOR, "-ccbin") or re.match(
-        r"(-Xcompiler )?--(sysroot|rocm-path)[= ]/", text
-    ):
+    if option.name in (*_PREPROCESSOR, "-ccbin") or _HARMLESS.fullmatch(text):
         return False
     # Only a C++ compile asks its compiler what `native` means on this machine.
     return bool(_UNKNOWABLE.search(text)) or ("native" in text and call.on_gpu)
 
 
 def make_portable(call: Call, context: Context, toolkit_dirs: list[Path]) -> Portable | None:
-    """None for a command that must run as it was given."""
+    """None for a command that does not compile one C, C++ or GPU file to one object."""
     one_object = call.has("-c", "-dc") and not call.has("-S") and len(call.values("")) == 1
     if not one_object or call.is_probe or call.language not in _LANGUAGES:
         return None
     flags = call.without(*_BOOKKEEPING).keeping(lambda option: "-prefix-map=" not in option.words()[-1])
-    if any(_is_unknowable(call, option) for option in flags.options):
-        return None
+    for option in flags.options:
+        if _is_unknowable(call, option):
+            raise ShortcutError(f"the effect of {' '.join(option.words())} cannot be cached")
     links = {f"toolkit{index}": folder for index, folder in enumerate(toolkit_dirs)}
     links |= {"source": context.source, "python": Path(context.environment.include).resolve()}
     if context.torch_root:
@@ -101,7 +105,7 @@ def make_portable(call: Call, context: Context, toolkit_dirs: list[Path]) -> Por
         path = call.cwd / (option.value or "")
         if option.name in _FOLDERS:
             if call.role == "nvcc" and "," in (option.value or ""):
-                return None
+                raise ShortcutError("one option names several folders")
             options += [Option(option.name, folder_name(path))] if path.is_dir() else []
         elif option.name in _FILES and path.is_file():
             options.append(Option(option.name, file_name(option.value or "")))

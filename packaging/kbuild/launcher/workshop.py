@@ -10,14 +10,10 @@ from kbuild.files import fingerprint, sha256
 from kbuild.launcher.context import Context
 from kbuild.launcher.store import Compiled, Store
 from kbuild.launcher.unit import Unit, parse_unit
-from kbuild.launcher.view import Portable
+from kbuild.launcher.view import Portable, ShortcutError
 from kbuild.resources import GIB
 
 OBJECT = "object.o"
-
-
-class ShortcutError(Exception):
-    """This way of compiling a file did not work, which says nothing yet about the file."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,68 @@
+"""Links, and compiles again where only the link shows that an object was made the wrong way."""
+
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from kbuild.launcher import clang, equivalence
+from kbuild.launcher.call import Call, Result
+from kbuild.launcher.context import Context
+
+_CLANGS_MARK = f"clang version {clang.VERSION}.".encode()
+_HIDDEN_KERNEL = re.compile(rb"hidden symbol .* isn't defined|undefined hidden symbol")
+# CUDA 12's behaviour, under which one file may launch a kernel template that another instantiates.
+_SHARED_STUBS = ("-static-global-template-stub=false", "--device-entity-has-hidden-visibility=false")
+
+Compile = Callable[[Call], Result]
+
+
+class Linker:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._commands: dict[Path, Call] = {}
+        self._stood_in: set[Path] = set()
+
+    def remember(self, call: Call) -> None:
+        """Note how an object was made."""
+        context, output = self._context, call.outputs[0]
+        self._commands[output] = call
+        self._stood_in.discard(output)
+        is_gcc = context.toolchain.host.family == "gcc" and not call.on_gpu
+        if is_gcc and output.is_file() and _CLANGS_MARK in output.read_bytes():
+            self._stood_in.add(output)
+            context.note(f"clang {clang.VERSION} stood in for GCC, with torch's headers precompiled.")
+
+    def link(self, link: Call, compile: Compile) -> tuple[Result, list[Call]]:
+        """The result, and the compiles that had to be repeated for it."""
+        context, gpu = self._context, self._context.toolchain.gpu
+        result = context.run_plainly(link)
+        objects = [self._commands[path] for path in map(link.path, link.values("")) if path in self._commands]
+        repeated: list[Call] = []
+
+        def again(calls: list[Call], how: Compile, note: str) -> Result:
+            with ThreadPoolExecutor(context.slots.jobs) as pool:
+                if failures := [made for made in pool.map(how, calls) if made.status]:
+                    return failures[0]
+            for call in calls:
+                self.remember(call)
+            repeated.extend(calls)
+            context.note(note)
+            return context.run_plainly(link)
+
+        kernels = [call.adding(*_SHARED_STUBS) for call in objects if call.role == "nvcc"]
+        if (
+            kernels
+            and gpu
+            and gpu.accel.major >= 13
+            and result.status
+            and _HIDDEN_KERNEL.search(result.errors)
+        ):
+            result = again(
+                kernels, compile, "Let files share kernel templates, as they could before CUDA 13."
+            )
+        suspects = [call for call in objects if call.outputs[0] in self._stood_in]
+        if suspects and (result.status or equivalence.has_unresolved_symbols(link, context)):
+            note = f"GCC had to compile {link.outputs[0].name} again, since it had unresolved symbols."
+            result = again(suspects, context.run_plainly, note)
+        return result, repeated
