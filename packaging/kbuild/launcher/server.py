@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class Handover(NamedTuple):
     """A command that the wrapper becomes, keeping its streams."""
 
     command: list[str]
-    variables: Mapping[str, str]
+    variables: dict[str, str]
 
 
 Handler = Callable[[Call], Result | Handover]

@@ -72,7 +72,7 @@ class Launcher:
         call = self._repairs.prepare(call)
         program = self._context.program(call.role)
         if call.kind == "question":
-            return Handover([shutil.which(program) or program, *call.words()], call.variables)
+            return Handover([shutil.which(program) or program, *call.words()], dict(call.variables))
         if call.variables.get("KBUILD_REHEARSAL"):
             self._rehearsed += [self._repairs.first_attempt(call)[0]] * len(call.sources)
             return Result(0)
