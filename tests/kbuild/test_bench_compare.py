@@ -51,6 +51,9 @@ def test_a_slower_or_busier_machine_is_not_blamed_on_the_code():
     starved = case("a", 300)
     starved.backends[0].waited = 0.65
     assert verdict(case("a", 100), starved) == "unclear"
+    starved = case("a", 3000)
+    starved.backends[0].waited = 0.9
+    assert verdict(case("a", 100), starved) == "unclear"
     interrupted = case("a", 700, count=1)
     interrupted.backends[0].disturbed = 8
     assert verdict(case("a", 100), interrupted) == "unclear"
@@ -60,6 +63,13 @@ def test_a_slower_or_busier_machine_is_not_blamed_on_the_code():
 def test_one_sample_decides_only_a_large_change(interleaved):
     assert verdict(case("a", 100), case("a", 150, count=1), interleaved=interleaved) == "unclear"
     assert verdict(case("a", 100), case("a", 200, count=1), interleaved=interleaved) == "slower"
+
+
+def test_unlucky_processes_and_few_pairs_decide_nothing():
+    unlucky = case("a", 100, count=60)
+    unlucky.backends[0].samples[20:] = [107.0] * 40
+    assert verdict(case("a", 100, count=60), unlucky, interleaved=True) == "unclear"
+    assert verdict(case("a", 100, count=4), case("a", 108, count=4), interleaved=True) == "unclear"
 
 
 def test_a_changed_workload_is_not_a_changed_speed():

@@ -1,5 +1,6 @@
 """Whether the project's own backends became faster or slower between two runs."""
 
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -23,6 +24,7 @@ SEPARATE_SAME = 0.10
 # A slowdown so great that it leaves time for few samples must not escape for that reason.
 FEW_SAMPLES_THRESHOLD = 0.75
 FEWEST_PAIRS = 6
+TOO_BUSY = "the machine was too busy"
 _FEW_SAMPLES = "too few samples; raise --time"
 
 
@@ -87,6 +89,10 @@ class _Pair:
     new: Run
     threshold: float | None
 
+    @property
+    def _took_turns(self) -> bool:
+        return self.old.session == self.new.session != ""
+
     def changes(self) -> Iterator[Change]:
         before, after = ({case.key: case for case in run.cases} for run in (self.old, self.new))
         for key, case in (before | after).items():
@@ -135,7 +141,7 @@ class _Pair:
             change.reason = "the benchmark itself changed"
             return
         paired = min(len(was.samples), len(now.samples)) >= FEWEST_PAIRS and not (was.waited or now.waited)
-        if paired and self.old.session and self.old.session == self.new.session:
+        if paired and self._took_turns:
             ratio, change.verdict, change.reason = self._interleaved(was, now)
         else:
             change.old_us, change.new_us = min(was.samples), min(now.samples)
@@ -149,13 +155,15 @@ class _Pair:
         ratio = stats.median(ratios, confidence=0.99)
         limit = 1 + (self.threshold or INTERLEAVED_THRESHOLD)
         margin = 1 + (limit - 1) / 2
-        if ratio.value > limit and ratio.low > margin:
+        # Samples pooled from several processes: the fast end shows each build in its luckiest one.
+        at_best = statistics.quantiles(now.samples)[0] / statistics.quantiles(was.samples)[0]
+        if min(ratio.value, at_best) > limit and ratio.low > margin:
             return ratio, "slower", ""
-        if ratio.value < 1 / limit and ratio.high < 1 / margin:
+        if max(ratio.value, at_best) < 1 / limit and ratio.high < 1 / margin:
             return ratio, "faster", ""
         if 1 / limit <= ratio.low and ratio.high <= limit:
             return ratio, "same", ""
-        return ratio, "unclear", "noisy"
+        return ratio, "unclear", "noisy, or close to the threshold"
 
     def _separate(
         self, old: CaseResult, new: CaseResult, was: Measurement, now: Measurement
@@ -169,21 +177,23 @@ class _Pair:
         low = value * (1 - now.waited) / max(drift, 1)
         high = value / max(1 - was.waited, 1e-9) / min(drift, 1)
         ratio = Estimate(value, low, high)
-        same = min(limit, 1 + SEPARATE_SAME)
+        same = min(limit, 1 + (INTERLEAVED_THRESHOLD if self._took_turns else SEPARATE_SAME))
         few = min(len(was.samples), len(now.samples)) < 3
         # Between a busy machine's interruptions, the caches are seldom warm.
         slower_one = now if value > 1 else was
         if few or slower_one.disturbed > len(slower_one.samples):
             limit = max(limit, 1 + FEW_SAMPLES_THRESHOLD)
-        if slower_one.disturbed and len(slower_one.samples) < 3 and not slower_one.waited:
-            return ratio, "unclear", "the machine was too busy"
+        # Threads that mostly wait also spin for one another, so taking off the wait is not enough.
+        is_lone = slower_one.disturbed and not slower_one.waited and len(slower_one.samples) < 3
+        if is_lone or slower_one.waited > 0.5:
+            return ratio, "unclear", TOO_BUSY
         if low > limit:
             return ratio, "slower", ""
         if high < 1 / limit:
             return ratio, "faster", ""
         if 1 / same <= value <= same and 1 / limit <= low and high <= limit:
             return ratio, "same", ""
-        if few:
+        if few or self._took_turns:
             return ratio, "unclear", _FEW_SAMPLES
         if low <= 1 / limit or high >= limit:
             return ratio, "unclear", "the machine was busier or slower in one run"

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from kbuild.bench.comparison import INTERLEAVED_THRESHOLD, Change, compare
+from kbuild.bench.comparison import INTERLEAVED_THRESHOLD, TOO_BUSY, Change, compare
 from kbuild.bench.results import Run
 from kbuild.bench.session import Observer, Options, Session, Subject
 
@@ -24,7 +24,7 @@ def interleave(old: Subject, new: Subject, options: Options, observe: Observer) 
 
 
 def _needs_another_look(change: Change) -> bool:
-    if change.ratio is None or change.verdict == "same":
+    if change.ratio is None or change.verdict == "same" or change.reason == TOO_BUSY:
         return False
     return change.verdict != "unclear" or change.ratio > 1 + INTERLEAVED_THRESHOLD / 2
 
