@@ -31,7 +31,8 @@ def conda_prefix(
     `pins` (`name=version=build`) fix the versions of those that they name.
     """
     names = {spec.split()[0] for spec in specs}
-    specs = [*specs, *(pin for pin in pins if "==" not in pin and pin.partition("=")[0] in names)]
+    exact = [pin.replace("=", " ") for pin in pins if "==" not in pin]
+    specs = [*specs, *(spec for spec in exact if spec.split()[0] in names)]
     label = re.sub(r"[^\w.]+", "-", specs[0]).strip("-.")
     name = f"{label}-{fingerprint(specs, settings.channels, platform.machine())}"
 

@@ -32,7 +32,7 @@ def torch_environment(target: Target, settings: Settings, pins: Sequence[str]) -
 
 
 def _spec_of(package: Path) -> str:
-    return "=".join(package.name.removesuffix(".conda").removesuffix(".tar.bz2").rsplit("-", 2))
+    return " ".join(package.name.removesuffix(".conda").removesuffix(".tar.bz2").rsplit("-", 2))
 
 
 def install_package(
@@ -52,7 +52,7 @@ def install_package(
         tools.install_into(prefix, specs, channels, _virtual(target), offline=settings.offline)
     environment = inspect_environment(prefix)
     site = overlays.site_packages(environment)
-    listing = prefix / "conda-meta" / f"{_spec_of(packages[0]).replace('=', '-')}.json"
+    listing = prefix / "conda-meta" / f"{_spec_of(packages[0]).replace(' ', '-')}.json"
     paths = (prefix / name for name in json.loads(listing.read_bytes())["files"])
     files = [str(path.relative_to(site)) for path in paths if path.is_relative_to(site)]
     for found in requirements.distributions(environment).values() if for_tests else ():
