@@ -31,7 +31,7 @@ def conda_prefix(
     `pins` (`name=version=build`) fix the versions of those that they name.
     """
     names = {spec.split()[0] for spec in specs}
-    exact = [pin.replace("=", " ") for pin in pins if "==" not in pin]
+    exact = [exact_spec(*pin.split("=")) for pin in pins if "==" not in pin]
     specs = [*specs, *(spec for spec in exact if spec.split()[0] in names)]
     label = re.sub(r"[^\w.]+", "-", specs[0]).strip("-.")
     name = f"{label}-{fingerprint(specs, settings.channels, platform.machine())}"
@@ -43,6 +43,10 @@ def conda_prefix(
             install_into(prefix, specs, settings.channels, virtual)
 
     return cache.entry("tools", name, fill)
+
+
+def exact_spec(name: str, version: str, build: str) -> str:
+    return f"{name} =={version} {build}"
 
 
 def gateway(*, offline: bool) -> "rattler.Gateway":

@@ -31,8 +31,8 @@ def torch_environment(target: Target, settings: Settings, pins: Sequence[str]) -
     )
 
 
-def _spec_of(package: Path) -> str:
-    return " ".join(package.name.removesuffix(".conda").removesuffix(".tar.bz2").rsplit("-", 2))
+def _stem(package: Path) -> str:
+    return package.name.removesuffix(".conda").removesuffix(".tar.bz2")
 
 
 def install_package(
@@ -48,11 +48,11 @@ def install_package(
         *contract.channels(target, settings.channels, conda_cuda=False),
     ]
     with progress.step("installing from the local channel"):
-        specs = [*map(_spec_of, packages), *_specs(target)]
+        specs = [*(tools.exact_spec(*_stem(package).rsplit("-", 2)) for package in packages), *_specs(target)]
         tools.install_into(prefix, specs, channels, _virtual(target), offline=settings.offline)
     environment = inspect_environment(prefix)
     site = overlays.site_packages(environment)
-    listing = prefix / "conda-meta" / f"{_spec_of(packages[0]).replace(' ', '-')}.json"
+    listing = prefix / "conda-meta" / f"{_stem(packages[0])}.json"
     paths = (prefix / name for name in json.loads(listing.read_bytes())["files"])
     files = [str(path.relative_to(site)) for path in paths if path.is_relative_to(site)]
     for found in requirements.distributions(environment).values() if for_tests else ():
