@@ -5,6 +5,9 @@
 namespace kp::pulsar {
 namespace {
 
+// Rows that are summed apart. One running float sum over a sphere that fills an 8K image would be 2% off.
+constexpr int kBand = 32;
+
 // The image as patches, each a PixelSummary followed by the incoming gradient, so that one is read in one
 // piece.
 template <class T, int kBytes>
@@ -92,19 +95,26 @@ KP_INLINE CameraSums differentiate(const Scene<T>& scene, const Backward<T>& gra
     if (index < begin) continue;
 
     const T* colour = scene.colours + slot * scene.channels;
-    SphereGradient<V> sum;
-    for (int c = 0; c < scene.channels; ++c) colour_sum[c] = V{};
-    cells.for_each_reached(image, box, sphere.rank, [&](const Box& part) KP_INLINE_LAMBDA {
-      patches.for_each(image, part, [&](int column, int row, PixelSummary<V>& patch) KP_INLINE_LAMBDA {
-        add_pixel(view, sphere, colour, scene.channels, P::xs(column), P::ys(row), patch,
-                  patches.incoming(patch), sum, colour_sum);
+    T* grad_colour = grads.colours + slot * scene.channels;
+    T inputs[kInputFields] = {};
+    int top = box.y0 / P::kHeight * P::kHeight;
+    for (bool first = true; first || top < box.y1; first = false, top += kBand) {
+      SphereGradient<V> sum;
+      for (int c = 0; c < scene.channels; ++c) colour_sum[c] = V{};
+      const Box band = box & Box{0, top, scene.width, top + kBand};
+      cells.for_each_reached(image, band, sphere.rank, [&](const Box& part) KP_INLINE_LAMBDA {
+        patches.for_each(image, part, [&](int column, int row, PixelSummary<V>& patch) KP_INLINE_LAMBDA {
+          add_pixel(view, sphere, colour, scene.channels, P::xs(column), P::ys(row), patch,
+                    patches.incoming(patch), sum, colour_sum);
+        });
       });
-    });
-    for (int c = 0; c < scene.channels; ++c) grads.colours[slot * scene.channels + c] = P::sum(colour_sum[c]);
-    V lanes[kInputFields] = {};
-    if (!box.empty()) to_inputs(view, sphere, sum, lanes);
-    T inputs[kInputFields];
-    for (int field = 0; field < kInputFields; ++field) inputs[field] = P::sum(lanes[field]);
+      for (int c = 0; c < scene.channels; ++c)
+        grad_colour[c] = (first ? 0 : grad_colour[c]) + P::sum(colour_sum[c]);
+      if (box.empty()) break;
+      V lanes[kInputFields];
+      to_inputs(view, sphere, sum, lanes);
+      for (int field = 0; field < kInputFields; ++field) inputs[field] += P::sum(lanes[field]);
+    }
     write_inputs(grads, slot, inputs);
     if (grads.cameras) camera.add_sphere(view, scene.positions + 3 * slot, inputs + kPosition, inputs[kLens]);
   }

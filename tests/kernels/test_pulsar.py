@@ -1,6 +1,10 @@
 """The sphere renderer against worked examples, the dense reference and finite differences."""
 
 import math
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -416,6 +420,20 @@ def test_memory_follows_the_scene(gpu):
 
 def test_loads_a_pytorch3d_checkpoint():
     Renderer(4, 4, 1).load_state_dict({"device_tracker": torch.ones(1)})
+
+
+EXAMPLE = Path(__file__).parent.parent.parent / "kernels_py/examples/pulsar_recover.py"
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not EXAMPLE.exists(), reason="needs the source tree")
+def test_example_recovers_scene_and_camera(device, tmp_path):
+    command = [sys.executable, EXAMPLE, "--device", device.type, "--out", tmp_path]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    colour_error, miss_before, miss_after = map(float, re.findall(r"\d+\.\d+", output))
+    assert colour_error < 0.01
+    assert miss_after < miss_before / 10
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["pulsar_camera.png", "pulsar_scene.png"]
 
 
 # ---- Errors and warnings
