@@ -38,6 +38,7 @@ from kbuild.bench import benchmark, grid
 def ones(case, size):
     import plain
 
+    case.peer("torch", lambda: torch.ones(size))
     case.ours("plain", lambda: torch.ones(size))
 """
 
