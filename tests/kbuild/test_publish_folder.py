@@ -155,7 +155,7 @@ def test_the_front_page_offers_only_what_exists_and_shows_labels(served):
 def test_text_from_a_manifest_stays_text_on_the_page(dist, site):
     device = "</script><script>document.title='changed'</script> @DATA@"
     add_build(dist, accel="cu130", device=device)
-    publish(dist, "--to", site)
+    publish(dist, "--to", site, KBUILD_TORCH_INDEX=None)
     with open_page((site / "index.html").as_uri()) as page:
         assert page.title() == "Install demo-ops"
         assert device in page.inner_text("#tested")
