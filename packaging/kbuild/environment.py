@@ -84,7 +84,7 @@ class Environment(msgspec.Struct, frozen=True):
         def fill(folder: Path) -> None:
             write_json(folder / "build.json", self._ask_torch("build", TorchBuild))
 
-        answer = cache.entry("environments", f"facts-{key}", fill) / "build.json"
+        answer = cache.entry("environments", f"torch-facts-{key}", fill) / "build.json"
         return msgspec.json.decode(answer.read_bytes(), type=TorchBuild)
 
     def gpus(self) -> list[Gpu]:

@@ -6,6 +6,7 @@ import importlib.util
 import json
 import os
 import platform
+import re
 import runpy
 import site
 import sys
@@ -49,11 +50,11 @@ def describe_torch_build() -> dict[str, object]:
     import torch
 
     with open(os.path.join(os.path.dirname(torch.__file__), "utils", "cpp_extension.py")) as file:
-        source = file.read()
+        default_standard = re.search(r"cpp_flag = .*c\+\+(\d+)", file.read())
     arch_flags = getattr(torch._C, "_cuda_getArchFlags", lambda: None)()
     return {
         "cxx11_abi": bool(torch._C._GLIBCXX_USE_CXX11_ABI),
-        "cxx_standard": max(year for year in (14, 17, 20, 23) if f"c++{year}" in source or year == 14),
+        "cxx_standard": int(default_standard[1]) if default_standard else 20,
         "gpu_archs": (arch_flags or "").split(),
     }
 

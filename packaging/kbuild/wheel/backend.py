@@ -1,6 +1,7 @@
 """Running a project's PEP 517 backend against the target's torch."""
 
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from kbuild.target import numbers
 
 Variables = Callable[[Environment], Mapping[str, str]]
 _TAIL_BYTES = 1 << 16
+# The backend's warnings are for its project's maintainers, and would bury the progress display.
+warnings.filterwarnings("ignore", category=pyproject_hooks.BuildBackendWarning)
 
 
 def log_tail(log: Path) -> str:
