@@ -21,6 +21,8 @@ from kbuild.target import Accel, Target, minor, numbers
 from kbuild.testing.bundle import read_bundle
 from kbuild.wheel.contents import read_metadata
 
+_ELSEWHERE = "built elsewhere"
+
 
 class Selection(msgspec.Struct, frozen=True):
     records: list[Record]
@@ -49,16 +51,18 @@ def source_for(
 
 def _loose_wheels(folder: Path, known: list[Record]) -> list[Record]:
     """Wheels that no manifest describes. They can be tried, and stay recorded as not built here."""
-    listed = {record.artifact.file for record in known if record.artifact}
+    if failed := [record.id for record in known if record.built.status == "failed"]:
+        # Whatever wheel lies there is an earlier build's.
+        raise UsageError(f"The last build of {failed[0]} in {folder} failed. Build it again first.")
     records = []
-    for path in sorted(folder.glob("*.whl")) if not listed else ():
+    for path in sorted(folder.glob("*.whl")):
         try:
             name, version, _, _ = parse_wheel_filename(path.name)
         except InvalidWheelFilename as error:
             raise UsageError(f"{error}. Give the file its original name.") from error
         accel = re.search(r"(cpu|cu\d{3}|rocm\d+(\.\d+)+)$", version.local or "")
         record = Record.of(Target("0.0", "0.0", accel[0] if accel else "cpu"))
-        record.built = Stage(status="not-run", detail="built elsewhere")
+        record.built = Stage(status="not-run", detail=_ELSEWHERE)
         floor = "" if "torch" in (version.local or "torch") else "2.9"
         record.artifact = Artifact(
             file=path.name,
@@ -130,7 +134,8 @@ def _for_environment(
 def select_artifacts(folder: Path, settings: Settings, project: Path | None, *, narrowed: bool) -> Selection:
     """`narrowed` says that flags named targets; otherwise everything built is taken."""
     known = manifest.read_manifest(folder).targets
-    built = [record for record in known if record.artifact] or _loose_wheels(folder, known)
+    built = [record for record in known if record.artifact and record.built.detail != _ELSEWHERE]
+    built = built or _loose_wheels(folder, known)
     if not built:
         raise UsageError(f"There are no artifacts in {folder}. Run `kbuild build` first, or give --from.")
     has_own_targets = built[0].python != "0.0"

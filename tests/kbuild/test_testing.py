@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from harness import PROJECTS, Kbuild, commit_all
 
+from kbuild import manifest
 from kbuild.environment import inspect_environment
 from kbuild.packages import overlays, requirements
 
@@ -137,3 +138,9 @@ def test_install_adds_only_what_is_missing(kbuild, project, bare_environment):
         "pytorch-ranger",
     }
     subprocess.run([bare_environment.python, "-c", "import plain; assert plain.device_name()"], check=True)
+
+
+def test_an_older_wheel_does_not_stand_in_for_a_failed_build(run_tests, kbuild):
+    with manifest.editing(kbuild.folder / "dist") as stored:
+        stored.targets[0].artifact, stored.targets[0].built = None, manifest.Stage(status="failed")
+    assert "failed. Build it again" in kbuild("test", "plain", *ENV, status=2).stderr
