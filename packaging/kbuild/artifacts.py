@@ -126,7 +126,8 @@ def _for_environment(
             and len({each.accel for each in built}) == 1
         )
         if record and (wanted or not asked) and (runs or is_last_resort):
-            record.imported = record.tested = Stage(status="not-run")
+            if record.imported.status == "skipped":  # Where it was built. Here it may run.
+                record.imported, record.tested = Stage(status="not-run"), Stage(status="not-run")
             records.append(record)
     return records
 

@@ -144,3 +144,9 @@ def test_an_older_wheel_does_not_stand_in_for_a_failed_build(run_tests, kbuild):
     with manifest.editing(kbuild.folder / "dist") as stored:
         stored.targets[0].artifact, stored.targets[0].built = None, manifest.Stage(status="failed")
     assert "failed. Build it again" in kbuild("test", "plain", *ENV, status=2).stderr
+
+
+def test_an_import_check_keeps_the_result_of_the_tests(run_tests, kbuild):
+    with manifest.editing(kbuild.folder / "dist") as stored:
+        stored.targets[0].tested = manifest.Stage(status="failed")
+    assert run_tests("", "", "--import-only")["status"] == "failed"
