@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 from packaging.tags import compatible_tags, cpython_tags
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
 from kbuild import manifest
 from kbuild.environment import Environment, active_environment, inspect_environment
@@ -15,6 +15,7 @@ from kbuild.manifest import Artifact, Record, Stage
 from kbuild.packages import requirements
 from kbuild.pipeline import sharing_build
 from kbuild.plan import make_plan
+from kbuild.project.declared import script_text
 from kbuild.project.source import Source, is_fetchable, is_project, open_project
 from kbuild.settings import Settings, matches
 from kbuild.target import Accel, Target, minor, numbers
@@ -41,12 +42,21 @@ def source_for(
         return open_project(project, offline=offline), ""
     if bundled := read_bundle(folder):
         return bundled
-    labels = {
-        record.provenance.source for record in manifest.read_manifest(folder).targets if record.provenance
-    }
-    if len(labels) == 1 and is_fetchable(label := labels.pop()):
+    records = manifest.read_manifest(folder).targets
+    labels = {record.provenance.source for record in records if record.provenance}
+    if len(labels) == 1 and is_fetchable(label := min(labels)):
         return (open_project(label, offline=offline) if needed else None), ""
-    return (open_project(".") if is_project(Path()) else None), ""
+    if not is_project(Path()):
+        return None, ""
+    here = open_project(".")
+    scripts = canonicalize_name(script_text(here.project))
+    is_named = any(record.artifact and record.artifact.name in scripts for record in records)
+    if needed and labels and here.label not in labels and not is_named:
+        raise UsageError(
+            f"{folder} was built from {min(labels)}, and the working folder seems to hold another project. "
+            "Give PROJECT."
+        )
+    return here, ""
 
 
 def _loose_wheels(folder: Path, known: list[Record]) -> list[Record]:

@@ -150,3 +150,8 @@ def test_an_import_check_keeps_the_result_of_the_tests(run_tests, kbuild):
     with manifest.editing(kbuild.folder / "dist") as stored:
         stored.targets[0].tested = manifest.Stage(status="failed")
     assert run_tests("", "", "--import-only")["status"] == "failed"
+
+
+def test_another_projects_tests_do_not_count(run_tests, kbuild):
+    (kbuild.folder / "setup.py").write_text("name = 'other'")
+    assert "another project" in kbuild("test", *ENV, status=2).stderr
