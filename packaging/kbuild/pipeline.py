@@ -141,7 +141,7 @@ class Pipeline:
         chosen_by_hand = ("CUDA_HOME", "ROCM_PATH", "TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
         variables |= {name: os.environ[name] for name in chosen_by_hand if name in os.environ}
         environment = job.environment and (job.environment.torch, requirements.pins(job.environment))
-        source = (job.source.commit(), job.source.archive_hash or job.tree.state())
+        source = (job.source.commit(), job.source.tags(), job.source.archive_hash or job.tree.state())
         return fingerprint(__version__, job.target, source, settings, variables, environment, job.pins)
 
     def _reusable(self, inputs: str, target_id: str) -> Record | None:

@@ -158,3 +158,14 @@ def test_switches_are_read_from_the_script(tmp_path):
     assert rocm["HIP_ARCHITECTURES"] == rocm["PYTORCH_ROCM_ARCH"] == "gfx942"
     inherited = dict.fromkeys(["FORCE_CUDA", "P_FORCE_NO_CUDA", "BUILD_NO_CUDA", "FORCE_COLOR"], "1")
     assert without_overruling(inherited) == {"FORCE_COLOR": "1"}
+
+
+def test_the_state_follows_links_and_takes_any_file_name(tmp_path):
+    write(tmp_path, "python/setup.py", "csrc/a.cpp")
+    (tmp_path / "python" / "csrc").symlink_to("../csrc")
+    (tmp_path / "python" / os.fsdecode(b"caf\xe9")).touch()
+    tree = staging.list_tree(open_project(str(tmp_path / "python")), Settings())
+    before = tree.state()
+    assert tree.state() == before
+    (tmp_path / "csrc" / "a.cpp").write_text("changed")
+    assert tree.state() != before

@@ -33,6 +33,10 @@ class Source(msgspec.Struct, frozen=True):
     def commit(self) -> str:
         return git.head(self.root) if self.in_git else ""
 
+    def tags(self) -> bytes:
+        """They can decide the version."""
+        return os.fsencode(git.git(self.root, "for-each-ref", "refs/tags")) if self.in_git else b""
+
     def is_dirty(self) -> bool:
         return self.in_git and bool(git.git(self.root, "status", "--porcelain", "--untracked-files=no"))
 

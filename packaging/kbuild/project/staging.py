@@ -6,6 +6,7 @@ import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from itertools import chain, islice
 from pathlib import Path
 
 import msgspec
@@ -19,6 +20,7 @@ from kbuild.project.source import Source
 from kbuild.settings import Settings
 
 MAX_FILES = 1_000_000
+_MAX_LINKED_FILES = 20_000
 _WORTH_MENTIONING_BYTES = 200 << 20
 # Left out unless git tracks them: earlier builds would be packed instead of compiled.
 _LITTER = (".hg", ".tox", ".nox", ".eggs", "__pycache__", "node_modules", "*.egg-info", ".*_cache")
@@ -34,9 +36,21 @@ class Tree(msgspec.Struct, frozen=True):
     files: list[str]
 
     def state(self) -> str:
-        """A hash that changes whenever a file does."""
-        stats = ((self.root / name).lstat() for name in self.files)
-        return fingerprint(self.files, [(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in stats])
+        """A hash that changes whenever a file does, even one that a link out of the tree leads to."""
+        paths = [self.root / name for name in self.files]
+        targets = (Path(os.path.realpath(path)) for path in paths if path.is_symlink())
+        outside = (path for path in targets if not path.is_relative_to(self.root))
+        linked = list(islice(chain.from_iterable(map(_files_under, outside)), _MAX_LINKED_FILES + 1))
+        if len(linked) > _MAX_LINKED_FILES:
+            return os.urandom(8).hex()  # Too many to watch, so they count as changed.
+        stats = ((os.fsencode(path), path.lstat()) for path in (*paths, *sorted(linked)))
+        return fingerprint([(name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in stats])
+
+
+def _files_under(path: Path) -> Iterator[Path]:
+    yield from (
+        [path] if path.is_file() else (Path(top, name) for top, _, names in os.walk(path) for name in names)
+    )
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
