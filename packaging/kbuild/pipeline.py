@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from kbuild import __version__, dependencies, manifest, progress
+from kbuild import __version__, cache, dependencies, manifest, progress
 from kbuild.doctor import check_before_build
 from kbuild.environment import Environment
 from kbuild.errors import KbuildError, MachineError, NotApplicableError, UsageError
@@ -66,7 +66,7 @@ def require_supported_machine() -> None:
 def require_writable(out: Path) -> None:
     existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise UsageError(f"Cannot write to {out}. Choose another folder with --out.")
+        raise UsageError(f"Cannot write to {out}. Use a writable folder for --out or --from.")
 
 
 class Pipeline:
@@ -77,6 +77,9 @@ class Pipeline:
     ) -> None:
         require_supported_machine()
         require_writable(out)
+        if any(map(str.isspace, str(root := cache.cache_root()))):
+            # Build scripts split CC at spaces, and it lies in the cache.
+            raise UsageError(f"The cache's path, {root}, has a space. Set KBUILD_CACHE_DIR to one without.")
         self.source, self.settings, self.environment = source, settings, environment
         self.out = out.resolve()
         self.records: list[Record] = []

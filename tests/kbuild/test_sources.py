@@ -169,3 +169,10 @@ def test_the_state_follows_links_and_takes_any_file_name(tmp_path):
     assert tree.state() == before
     (tmp_path / "csrc" / "a.cpp").write_text("changed")
     assert tree.state() != before
+
+
+def test_patterns_in_a_folder_whose_name_looks_like_one(tmp_path):
+    project = write(tmp_path / "copy [2]", "setup.py", "private/key")
+    assert files(project, source_exclude=["private"]) == ["setup.py"]
+    with pytest.raises(UsageError, match="relative"):
+        files(project, source_include=["/usr/include"])

@@ -55,10 +55,10 @@ def bare_environment(tmp_path):
 
 
 def test_a_bundle_is_tested_offline_with_no_source_and_no_compiler(built, kbuild, bare_environment):
-    shutil.copytree(built, kbuild.folder / "carried")
-    arguments = ("test", "--from", "carried", "--env", bare_environment.python, "--offline")
+    shutil.copytree(built, kbuild.folder / "carried, twice")
+    arguments = ("test", "--from", "carried, twice", "--env", bare_environment.python, "--offline")
     assert kbuild.target(*arguments, env={"PATH": "/nonexistent"})["tested"]["counts"] == {"passed": 2}
-    shutil.rmtree(kbuild.folder / "carried" / "bundle" / "wheels")
+    shutil.rmtree(kbuild.folder / "carried, twice" / "bundle" / "wheels")
     result = kbuild(*arguments, status=3, env={"KBUILD_TEST_REQUIRES": "iniparse tomli"})
     assert all(name in result.stderr for name in ("pytest", "iniparse", "tomli"))
 

@@ -39,7 +39,11 @@ class Indexes(msgspec.Struct, frozen=True):
         translated = {
             "UV_DEFAULT_INDEX": self.index,
             "UV_EXTRA_INDEX_URL": " ".join(self.extra),
-            "UV_FIND_LINKS": ",".join(self.find_links),
+            "UV_FIND_LINKS": ",".join(
+                # As URLs, since a folder's name may hold the comma that separates them.
+                link if "://" in link else Path(link).absolute().as_uri()
+                for link in self.find_links
+            ),
             "UV_INSECURE_HOST": " ".join(self.trusted_hosts),
             "UV_INDEX_STRATEGY": "unsafe-best-match",  # What pip does.
             "UV_NO_CONFIG": "1",

@@ -1,5 +1,6 @@
 """A writable copy of the source, so that builds and tests never touch the original."""
 
+import glob
 import os
 import shutil
 import stat
@@ -116,7 +117,7 @@ def list_tree(
     """
 
     def absolute(pattern: str) -> str:
-        return os.path.normpath(source.project / pattern)
+        return os.path.normpath(os.path.join(glob.escape(str(source.project)), pattern))
 
     def under(path: Path, patterns: Sequence[str]) -> bool:
         return _matches(str(path), patterns) or _matches(str(path), (f"{pattern}/*" for pattern in patterns))
@@ -141,7 +142,12 @@ def list_tree(
     root = source.root
     paths.update(_walk(also, source, tidy=True) if also else ())
     for pattern in settings.source_include:
-        matched = [Path(os.path.normpath(path)) for path in source.project.glob(pattern)]
+        try:
+            matched = [Path(os.path.normpath(path)) for path in source.project.glob(pattern)]
+        except (NotImplementedError, ValueError, IndexError) as error:
+            raise UsageError(
+                f"Bad source-include {pattern!r}: write a glob relative to the project."
+            ) from error
         for included in matched:
             if source.archive_hash and not included.is_relative_to(source.root):
                 continue  # An sdist carries what its repository kept beside it.
