@@ -12,6 +12,7 @@ from kbuild.project.source import open_project
 from kbuild.project.switches import switches, without_overruling
 from kbuild.settings import Settings
 from kbuild.target import Accel
+from kbuild.testing import bundle
 
 
 def write(folder, *names):
@@ -176,3 +177,21 @@ def test_patterns_in_a_folder_whose_name_looks_like_one(tmp_path):
     assert files(project, source_exclude=["private"]) == ["setup.py"]
     with pytest.raises(UsageError, match="relative"):
         files(project, source_include=["/usr/include"])
+
+
+def test_a_home_folder_under_git_is_not_the_projects_repository(tmp_path, monkeypatch):
+    commit_all(write(tmp_path, ".bashrc"))
+    write(tmp_path, ".ssh/key", "project/setup.py")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert files(tmp_path / "project") == ["setup.py"]
+
+
+def test_a_bundle_holds_no_credentials_and_does_not_outlive_its_source(tmp_path):
+    source, out = open_project(str(write(tmp_path, "setup.py", ".env"))), tmp_path / "out"
+    bundle.write_bundle(source, Settings(), [], out, None)
+    assert os.listdir(out / "bundle" / "source") == ["setup.py"]
+    bundle.set_aside_if_stale(source, Settings(), out)
+    assert bundle.read_bundle(out)
+    write(tmp_path, "tests/test_new.py")
+    bundle.set_aside_if_stale(source, Settings(), out)
+    assert not bundle.read_bundle(out)

@@ -11,6 +11,7 @@ from kbuild.cli.summary import finish, print_skipped
 from kbuild.pipeline import Pipeline, require_supported_machine
 from kbuild.plan import make_plan
 from kbuild.project.source import open_project
+from kbuild.testing.bundle import set_aside_if_stale, write_bundle
 
 rebuild_option = click.option("--rebuild", is_flag=True, help="Build even the targets that are unchanged.")
 
@@ -22,6 +23,7 @@ def build(project: str, out: Path, flags: dict[str, Any], rebuild: bool) -> Pipe
     plan = make_plan(settings, source.project)
     print_skipped(plan)
     pipeline = Pipeline(source, settings, out, plan.environment)
+    set_aside_if_stale(source, settings, pipeline.out)
     pipeline.build(plan, rebuild=rebuild)
     return pipeline
 
@@ -43,8 +45,6 @@ def command(project: str, out: Path, rebuild: bool, bundle: bool, as_json: bool,
     with showing_progress():
         pipeline = build(project, out, flags, rebuild)
         if bundle and pipeline.source:
-            from kbuild.testing.bundle import write_bundle
-
             write_bundle(
                 pipeline.source, pipeline.settings, pipeline.records, pipeline.out, pipeline.environment
             )

@@ -26,7 +26,9 @@ def repository_of(folder: Path) -> Path | None:
     try:
         if not git(folder, "ls-files", "--cached", "--others", "--exclude-standard", "--directory"):
             return None
-        return Path(git(folder, "rev-parse", "--show-toplevel").rstrip("\n"))
+        top = Path(git(folder, "rev-parse", "--show-toplevel").rstrip("\n"))
+        # A home folder under git is a repository of dotfiles, whose untracked files are all that one owns.
+        return None if top != folder and top == Path(os.path.expanduser("~")).resolve() else top
     except process.CommandError as error:
         if "dubious ownership" in error.output:
             raise UsageError(error.output) from error

@@ -22,12 +22,16 @@ from kbuild.settings import Settings
 from kbuild.testing.installation import BUNDLED_WHEELS, needed_by
 from kbuild.testing.suite import find_suite
 
+_CREDENTIAL_FILES = (".env", ".env.local", ".envrc", ".netrc", ".pypirc")
+
 
 class _Index(msgspec.Struct):
     format: int
     # Both relative to the bundle's folder.
     project: str
     tests: str
+    # Of the source tree, when it was copied.
+    state: str = ""
 
 
 def write_bundle(
@@ -36,12 +40,12 @@ def write_bundle(
     folder = out / "bundle"
     with progress.step("bundling tests and the wheels that they need"):
         tree = staging.list_tree(source, settings, [out])
-        staging.synchronise(tree, folder / "source")
-        index = _Index(1, os.path.join("source", tree.project.relative_to(tree.root)), "")
+        staging.synchronise(_without_credentials(tree), folder / "source")
+        index = _Index(1, os.path.join("source", tree.project.relative_to(tree.root)), "", tree.state())
         suite = find_suite(source, settings, out)
         if suite and settings.tests:
             place = "source" if suite.tree == tree else "suite"
-            staging.synchronise(suite.tree, folder / place)
+            staging.synchronise(_without_credentials(suite.tree), folder / place)
             tests = suite.folders[0] if len(suite.folders) == 1 else suite.tree.project
             index.tests = os.path.join(place, tests.relative_to(suite.tree.root))
         for record in records:
@@ -54,6 +58,11 @@ def write_bundle(
                     wanted + (suite.requirements(own) if suite else []), base, supply, out / BUNDLED_WHEELS
                 )
         write_json(folder / "bundle.json", index)
+
+
+def _without_credentials(tree: staging.Tree) -> staging.Tree:
+    kept = [name for name in tree.files if os.path.basename(name) not in _CREDENTIAL_FILES]
+    return msgspec.structs.replace(tree, files=kept)
 
 
 def _download(wanted: list[str], environment: Environment, supply: Supply, folder: Path) -> None:
@@ -74,6 +83,17 @@ def _download(wanted: list[str], environment: Environment, supply: Supply, folde
                 raise MachineError(f"Cannot make a wheel of {pin} for the bundle: {error}") from error
         elif not (folder / found[0].link.filename).exists():
             indexes.download(finder, found[0].link, folder / found[0].link.filename)
+
+
+def set_aside_if_stale(source: Source, settings: Settings, out: Path) -> None:
+    """Otherwise the bundle's old tests would be run on a new artifact. Its wheels stay of use."""
+    path = out / "bundle" / "bundle.json"
+    if (
+        path.is_file()
+        and staging.list_tree(source, settings, [out]).state().encode() not in path.read_bytes()
+    ):
+        path.unlink()
+        progress.note("the source has changed since it was bundled; `build --bundle` renews the bundle")
 
 
 def read_bundle(out: Path) -> tuple[Source, str] | None:
