@@ -4,8 +4,13 @@ import os
 import re
 from collections.abc import Callable, Mapping
 
-_SECRET_NAME = re.compile(r"TOKEN(?!IZ)|SECRET|PASSW|CREDENTIAL|(API|ACCESS|PRIVATE)_?KEY", re.IGNORECASE)
-_URL_CREDENTIALS = r"(?<=://)[^/\s@]{1,4096}(?=@)"
+_SECRET_NAME = re.compile(
+    r"TOKEN(?!IZ)|SECRET|PASSW|PASSPHRASE|CREDENTIAL|_(PAT|AUTH)$"
+    r"|(API|ACCESS|PRIVATE|DEPLOY|LICEN[CS]E|SIGNING|SSH)_?KEY",
+    re.IGNORECASE,
+)
+# Up to the last `@`, since a password may hold one. ssh's bare user name is part of the address.
+_URL_CREDENTIALS = r"(?<=://)(?!(?<=ssh://)[\w.-]{1,64}@)[^/\s]{1,4096}(?=@)"
 # Shorter values ("1", "true") are switches, and hiding them would shred the log.
 _SHORTEST_SECRET = 6
 HIDDEN = "***"

@@ -10,6 +10,7 @@ from kbuild.project import staging
 from kbuild.project.git import split_url
 from kbuild.project.source import open_project
 from kbuild.project.switches import switches, without_overruling
+from kbuild.secrets import redact
 from kbuild.settings import Settings
 from kbuild.target import Accel
 from kbuild.testing import bundle
@@ -195,3 +196,12 @@ def test_a_bundle_holds_no_credentials_and_does_not_outlive_its_source(tmp_path)
     write(tmp_path, "tests/test_new.py")
     bundle.set_aside_if_stale(source, Settings(), out)
     assert not bundle.read_bundle(out)
+
+
+def test_a_label_hides_passwords_and_opens_again(tmp_path):
+    assert redact("git+https://me:p@ss@host/a.git@v1") == "git+https://***@host/a.git@v1"
+    assert redact("git+ssh://git@host/a.git@v1") == "git+ssh://git@host/a.git@v1"
+    commit_all(write(tmp_path / "remote", "setup.py"))
+    source = open_project(f"git+{tmp_path.as_uri()}/remote")
+    (tmp_path / "remote").rename(tmp_path / "unreachable")
+    assert open_project(source.label) == source

@@ -63,6 +63,11 @@ def split_url(spec: str) -> tuple[str, str, str]:
 def checkout(url: str, ref: str, *, offline: bool) -> Path:
     """A cached checkout, with submodules, of the commit that `ref` names now."""
     key = fingerprint(redact(url))
+    # A manifest names a commit, and its URL has lost any credentials that fetching again would need.
+    known = cache.cache_dir("sources") / f"git-{key}-{ref[:16]}"
+    if re.fullmatch(r"[0-9a-f]{40}", ref) and cache.is_complete(known):
+        cache.mark_used(known)
+        return known / "tree"
     mirror = cache.cache_dir("sources") / f"mirror-{key}"
     local_ref = f"refs/kbuild/{fingerprint(ref)}"
     with cache.locked_folder(mirror):

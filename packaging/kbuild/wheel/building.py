@@ -18,7 +18,7 @@ from kbuild.packages import requirements
 from kbuild.packages.installing import Supply
 from kbuild.packages.provision import has_headers, provision
 from kbuild.project import declared, staging, switches
-from kbuild.secrets import redact, redact_variables
+from kbuild.secrets import redact_variables, redactor
 from kbuild.toolchain.model import Toolchain
 from kbuild.toolchain.select import require_some_compiler, select_toolchain, system_toolkit
 from kbuild.wheel import contents, finishing
@@ -108,7 +108,7 @@ def build_wheel(job: Job) -> Built:
         torch=torch.version,
         toolchain=toolchain.summary(),
         variables=redact_variables(switches.inherited(job.source.project, os.environ) | chosen),
-        flags={name: list(map(redact, flags)) for name, flags in launcher.flags.items()},
+        flags={name: list(map(redactor(chosen), flags)) for name, flags in launcher.flags.items()},
         pins={"pip": requirements.pins(backend.environment), "toolchain": toolchain.pins()},
         notes=[*notes, *launcher.notes],
     )
