@@ -112,7 +112,7 @@ def _ask(
 
 def inspect_environment(python: str | Path) -> Environment:
     """`python` is an interpreter, by name or path, or the folder of an environment."""
-    given = Path(python).expanduser()
+    given = Path(os.path.expanduser(python))
     found = shutil.which(given / "bin" / "python" if (given / "bin").is_dir() else str(python))
     if not found:
         raise UsageError(f"There is no Python at {python}. Give an interpreter or an environment's folder.")

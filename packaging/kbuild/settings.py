@@ -179,7 +179,12 @@ def _checked(values: Mapping[str, Any], origin: str, base: Path) -> dict[str, An
         raise UsageError(f"Bad setting in {origin}: {str(error).replace('$.', '')}.") from error
     for key in _PATHS:
         if tidy.get(key) and not is_git_url(tidy[key]):
-            tidy[key] = os.path.abspath(base / Path(tidy[key]).expanduser())
+            tidy[key] = os.path.abspath(base / os.path.expanduser(tidy[key]))
+    # It may also be a program on PATH.
+    if tidy.get("env") and any(map(os.path.isfile, (base / tidy["env"], base / tidy["env"] / "bin/python"))):
+        tidy["env"] = os.path.abspath(base / tidy["env"])
+    if "accel" in tidy:
+        tidy["accel"] = [word for text in tidy["accel"] for word in text.replace(",", " ").split()]
     return tidy
 
 
@@ -238,6 +243,8 @@ def load_settings(
     project: Path | None, flags: Mapping[str, Any] = {}, config: Path | None = None
 ) -> Settings:
     """Merge the three sources. `flags` is keyed by setting name; `config` replaces the project's file."""
+    if flags.get("env") and (flags.get("python") or flags.get("torch")):
+        raise UsageError("--env decides both Python and torch. Leave out either it, or --python and --torch.")
     path = config or settings_file(project)
     values = _checked(_table_in(path), str(path), path.parent) if path else {}
     for layer in (
@@ -251,5 +258,7 @@ def load_settings(
         ]
         if "variables" in layer:
             values["overrides"].append({"select": ["*"], "variables": layer.pop("variables")})
+        if layer.get("python") or layer.get("torch"):
+            values.pop("env", None)
         values |= layer
     return msgspec.convert(values, Settings, strict=False)

@@ -97,3 +97,16 @@ def test_any_value_is_accepted_or_refused_clearly(flags):
         assert isinstance(load_settings(None, flags).for_target(Target("3.12", "2.11", "cpu")), Settings)
     except UsageError as error:
         assert "the flags" in str(error)
+
+
+def test_env_is_relative_to_the_file_and_never_silently_beats_a_flag(tmp_path):
+    (tmp_path / "venv" / "bin").mkdir(parents=True)
+    (tmp_path / "venv" / "bin" / "python").touch()
+    assert load(tmp_path, 'env = "venv"').env == str(tmp_path / "venv")
+    assert not load(tmp_path, 'env = "venv"', torch=["2.9"]).env
+    with pytest.raises(UsageError, match="--env decides"):
+        load(tmp_path, "", env="python", torch=["2.9"])
+
+
+def test_accelerators_in_one_string(tmp_path):
+    assert load(tmp_path, 'accel = "cpu, cu130"').accel == ["cpu", "cu130"]

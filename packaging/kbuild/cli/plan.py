@@ -21,7 +21,7 @@ def _local_project(project: str) -> Path | None:
         from kbuild.project.source import open_project
 
         return open_project(project).project
-    if project.startswith((".", "/", "~")):
+    if project.startswith((".", "/", "~")) or ("/" in project and ":" not in project):
         raise UsageError(f"There is no project at {project}.")
     return None
 

@@ -62,7 +62,7 @@ def open_project(spec: str, *, offline: bool = False) -> Source:
 
 def open_source(spec: str, *, offline: bool = False) -> Source:
     """`spec` is a folder, an archive, a git URL or a requirement, which always means its sdist."""
-    path = Path(spec).expanduser()
+    path = Path(os.path.expanduser(spec))
     if os.path.isdir(path):
         folder = path.resolve()
         repository = git.repository_of(folder)
