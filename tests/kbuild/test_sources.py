@@ -7,6 +7,7 @@ from harness import commit_all, git, snapshot
 
 from kbuild.errors import KbuildError, MachineError, UsageError
 from kbuild.project import staging
+from kbuild.project.declared import requires_python
 from kbuild.project.git import split_url
 from kbuild.project.source import open_project
 from kbuild.project.switches import switches, without_overruling
@@ -205,3 +206,11 @@ def test_a_label_hides_passwords_and_opens_again(tmp_path):
     source = open_project(f"git+{tmp_path.as_uri()}/remote")
     (tmp_path / "remote").rename(tmp_path / "unreachable")
     assert open_project(source.label) == source
+
+
+def test_only_the_projects_own_python_range_counts(tmp_path):
+    (tmp_path / "setup.py").write_text('# python_requires=">=3.13"\nsetup(python_requires=">=3.9")')
+    assert requires_python(tmp_path) == ">=3.9"
+    docs = '[tool.uv.dependency-groups]\ndocs = { requires-python = ">=3.12" }\n'
+    (tmp_path / "pyproject.toml").write_text(docs + '[project]\nrequires-python = ">=3.10"')
+    assert requires_python(tmp_path) == ">=3.10"

@@ -39,8 +39,11 @@ def script_text(project: Path) -> str:
 
 
 def requires_python(project: Path) -> str:
+    table = _pyproject(project).get("project")
+    if isinstance(table, dict) and isinstance(stated := table.get("requires-python"), str):
+        return stated
     literal = re.search(
-        r"""(?:python_requires|requires-python)\s*=\s*["']?([<>=!~][^"'\n]*)""", script_text(project)
+        r"""(?m)^[^#\n]*?python_requires\s*=\s*["']?([<>=!~][^"'#\n]*)""", script_text(project)
     )
     return literal[1].strip() if literal else ""
 
