@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 import msgspec
-from packaging.tags import compatible_tags, cpython_tags
+from packaging.tags import Tag, compatible_tags, cpython_tags
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+from packaging.version import Version
 
 from kbuild import manifest
 from kbuild.environment import Environment, active_environment, inspect_environment
@@ -59,6 +60,14 @@ def source_for(
     return here, ""
 
 
+def _wheel_parts(path: Path) -> tuple[str, Version, frozenset[Tag]]:
+    try:
+        name, version, _, tags = parse_wheel_filename(path.name)
+    except InvalidWheelFilename as error:
+        raise UsageError(f"{error}. Give the file its original name.") from error
+    return name, version, tags
+
+
 def _loose_wheels(folder: Path, known: list[Record]) -> list[Record]:
     """Wheels that no manifest describes. They can be tried, and stay recorded as not built here."""
     if failed := [record.id for record in known if record.built.status == "failed"]:
@@ -66,10 +75,7 @@ def _loose_wheels(folder: Path, known: list[Record]) -> list[Record]:
         raise UsageError(f"The last build of {failed[0]} in {folder} failed. Build it again first.")
     records = []
     for path in sorted(folder.glob("*.whl")):
-        try:
-            name, version, _, _ = parse_wheel_filename(path.name)
-        except InvalidWheelFilename as error:
-            raise UsageError(f"{error}. Give the file its original name.") from error
+        name, version, _ = _wheel_parts(path)
         accel = re.search(r"(cpu|cu\d{3}|rocm\d+(\.\d+)+)$", version.local or "")
         record = Record.of(Target("0.0", "0.0", accel[0] if accel else "cpu"))
         record.built = Stage(status="not-run", detail=_ELSEWHERE)
@@ -97,10 +103,7 @@ def _serves(record: Record, folder: Path, target: Target) -> bool:
         *compatible_tags(python, platforms=["any"]),
     }
     pairs = {(tag.interpreter, tag.abi) for tag in supported}
-    if not any(
-        (tag.interpreter, tag.abi) in pairs
-        for tag in parse_wheel_filename(Path(record.artifact.file).name)[3]
-    ):
+    if not any((tag.interpreter, tag.abi) in pairs for tag in _wheel_parts(Path(record.artifact.file))[2]):
         return False
     if not (folder / record.artifact.file).is_file():
         return True  # Installing it reports that.

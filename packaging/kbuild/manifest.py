@@ -139,6 +139,8 @@ def read_manifest(folder: Path) -> Manifest:
             f"{path} is not a kbuild manifest ({error}). Move it, or use another folder."
         ) from error
     for record in manifest.targets:
+        if "/" in record.id + record.built_by:  # They name logs and folders.
+            raise UsageError(f"{path} has a target id that is a path: {record.id}")
         file = Path(record.artifact.file if record.artifact else "")
         if file.is_absolute() or ".." in file.parts:
             raise UsageError(f"{path} names an artifact outside its folder: {file}")
