@@ -20,9 +20,9 @@ from kbuild.testing.installation import needed_by
 
 
 def _for_this_machine(
-    source: Source, settings: Settings, environment: Environment, accel: list[str]
+    source: Source, settings: Settings, environment: Environment, given: Settings
 ) -> Settings:
-    """The project's matrix gives way to the environment, and its architectures to the GPUs present."""
+    """The project's matrix gives way to the environment. Architectures default to the GPUs present."""
     has_gpu_code = any(name.endswith((".cu", ".hip")) for name in staging.list_tree(source, settings).files)
     archs = ";".join(sorted({gpu.arch for gpu in environment.gpus()})) if has_gpu_code else ""
     return msgspec.structs.replace(
@@ -30,7 +30,8 @@ def _for_this_machine(
         env=environment.python,
         python=[],
         torch=[],
-        accel=accel or ([] if has_gpu_code else ["cpu"]),
+        accel=given.accel or ([] if has_gpu_code else ["cpu"]),
+        portable=given.portable,
         format=["wheel"],
         only=[],
         include=[],
@@ -40,10 +41,13 @@ def _for_this_machine(
 
 
 def build_and_install(
-    source: Source, settings: Settings, environment: Environment, accel: list[str]
+    source: Source, settings: Settings, environment: Environment, given: Settings
 ) -> list[str]:
-    """Returns what was installed, the project last. Nothing is until the wheel is known to load."""
-    settings = _for_this_machine(source, settings, environment, accel)
+    """Returns what was installed, the project last. Nothing is until the wheel is known to load.
+
+    `given` is what the user asked for, without the project's own settings.
+    """
+    settings = _for_this_machine(source, settings, environment, given)
     # Kept, so that the logs outlive a failure and a second install takes no time.
     out = cache.cache_dir("stages") / f"install-{fingerprint(source.project, environment.python)}"
     pipeline = Pipeline(source, settings, out, environment)

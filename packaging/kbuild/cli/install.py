@@ -37,6 +37,6 @@ def command(project: str, index: str | None, **flags: Any) -> None:
         if not installed:
             source = open_project(project, offline=given.offline)
             installed = build_and_install(
-                source, options.settings_from(flags, source.project), environment, given.accel
+                source, options.settings_from(flags, source.project), environment, given
             )
     click.echo(f"Installed {', '.join(installed)} beside torch {torch.version} in {environment.prefix}.")
