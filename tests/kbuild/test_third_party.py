@@ -42,7 +42,7 @@ def test_a_cuda_extension_with_a_fetched_toolkit_is_manylinux(kbuild):
 
 def test_one_suite_wheel_serves_three_torch_releases_and_three_pythons(kbuild):
     suite = REPOSITORY / "kernels_py"
-    pairs = ["py310-torch2.10-cpu-wheel", "py312-torch2.11-cpu-wheel", "py313-torch2.14-cpu-wheel"]
+    pairs = ["py311-torch2.13-cpu-wheel", "py312-torch2.10-cpu-wheel", "py313-torch2.11-cpu-wheel"]
     records = kbuild.json("run", suite, *(word for pair in pairs for word in ("--only", pair)), "--no-bench")[
         "targets"
     ]
