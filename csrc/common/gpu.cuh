@@ -126,6 +126,20 @@ inline constexpr int kWave = 32;
 #endif
 inline constexpr int kMinWave = 32, kMaxWave = 64;
 
+// For __launch_bounds__: the wanted blocks to a multiprocessor, or as many as this architecture can hold. HIP
+// reads that bound as waves to a SIMD unit instead, and is left to itself.
+constexpr int resident_blocks(int threads, int wanted) {
+#if defined(__CUDA_ARCH__)
+  constexpr int kArch = __CUDA_ARCH__;
+  return lesser(wanted, (kArch == 750                                    ? 1024
+                         : kArch == 800 || kArch == 900 || kArch == 1000 ? 2048
+                                                                         : 1536) /
+                            threads);
+#else
+  return 1;
+#endif
+}
+
 using LaneMask = uint64_t;
 
 KP_DEVICE int lane_index() { return threadIdx.x % kWave; }
@@ -139,6 +153,10 @@ KP_DEVICE int count_lanes(LaneMask mask) { return kWave == 32 ? __popc(uint32_t(
 // -1 for an empty mask.
 KP_DEVICE int first_lane(LaneMask mask) {
   return (kWave == 32 ? __ffs(int(mask)) : __ffsll(static_cast<long long>(mask))) - 1;
+}
+
+KP_DEVICE int last_lane(LaneMask mask) {
+  return kWave == 32 ? 31 - __clz(int(mask)) : 63 - __clzll(static_cast<long long>(mask));
 }
 
 #if defined(__HIP__)
