@@ -127,8 +127,10 @@ struct Locator {
     K position = guess(key);
     position = position > K(-0.45) ? position : K(-0.45);  // NaN too lands below the first bin
     position = position < bins + K(0.45) ? position : bins + K(0.45);
-    const int nearest = static_cast<int>(position + K(0.5));
-    return {nearest, position - nearest};
+    // Adding and taking away this number rounds to a whole one, and unlike rint() it vectorises everywhere.
+    constexpr K kRounder = K(1.5) / std::numeric_limits<K>::epsilon();
+    const K nearest = (position + kRounder) - kRounder;
+    return {static_cast<int>(nearest), position - nearest};
   }
 
   KP_INLINE bool doubtful(Guess guess) const { return (guess.beyond <= slack) & (guess.beyond >= -slack); }
@@ -142,7 +144,10 @@ struct Locator {
     for (int i = 0; i < kCount; ++i) found[i] = -1;
     for (int span = bins + 1; span > 0; span /= 2) {
       const int step = (span + 1) / 2;
-      for (int i = 0; i < kCount; ++i) found[i] += -int{keys[i] >= thresholds[found[i] + step]} & step;
+      for (int i = 0; i < kCount; ++i) {
+        const int next = found[i] + step;
+        found[i] = keys[i] >= thresholds[next] ? next : found[i];
+      }
     }
   }
 };

@@ -10,31 +10,33 @@ constexpr int64_t kMinShare = 1 << 14;
 // Small tables are kept in several copies, so that a run of equal values is not one chain of additions.
 constexpr int kCopies = 4, kMaxCopiedBins = 1024;
 
+template <class T, class K>
+KP_INLINE void guess_bins(const Locator<K> locator, const T* x, int count, int* __restrict bins) {
+  int doubts = 0;
+  for (int i = 0; i < count; ++i) {
+    const auto guess = locator.nearest_threshold(static_cast<K>(x[i]));
+    bins[i] = guess.nearest - (guess.beyond < 0);
+    doubts |= locator.doubtful(guess);
+  }
+  if (!doubts) return;
+  for (int i = 0; i < count; ++i) bins[i] = locator.nearest_threshold(static_cast<K>(x[i])).nearest;
+  for (int i = 0; i < count; ++i) bins[i] = locator.settle(static_cast<K>(x[i]), bins[i]);
+}
+
 template <class T>
-void locate(const Locator<Key<T>>& shared, const T* x, int count, int* __restrict bins) {
-  vectorized([&]<int>() KP_INLINE_LAMBDA {
-    using K = Key<T>;
-    const Locator<K> locator = shared;
-    if (!locator.guesses()) {
-      for (int start = 0; start < count; start += 8) {
-        K keys[8];
-        for (int i = 0; i < 8; ++i) keys[i] = static_cast<K>(x[lesser(start + i, count - 1)]);
-        locator.template search<8>(keys, bins + start);
-      }
-      return;
+void locate(const Locator<Key<T>>& locator, const T* x, int count, int* __restrict bins) {
+  using K = Key<T>;
+  if (!locator.guesses()) {
+    for (int start = 0; start < count; start += 8) {
+      K keys[8];
+      int found[8];
+      for (int i = 0; i < 8; ++i) keys[i] = static_cast<K>(x[lesser(start + i, count - 1)]);
+      locator.template search<8>(keys, found);
+      __builtin_memcpy(bins + start, found, sizeof found);
     }
-    int doubts = 0;
-#pragma omp simd reduction(| : doubts)
-    for (int i = 0; i < count; ++i) {
-      const auto guess = locator.nearest_threshold(static_cast<K>(x[i]));
-      bins[i] = guess.nearest - (guess.beyond < 0);
-      doubts |= locator.doubtful(guess);
-    }
-    if (!doubts) return;
-#pragma omp simd
-    for (int i = 0; i < count; ++i) bins[i] = locator.nearest_threshold(static_cast<K>(x[i])).nearest;
-    for (int i = 0; i < count; ++i) bins[i] = locator.settle(static_cast<K>(x[i]), bins[i]);
-  });
+    return;
+  }
+  vectorized([&]<int>() KP_INLINE_LAMBDA { guess_bins(locator, x, count, bins); });
 }
 
 template <class K>

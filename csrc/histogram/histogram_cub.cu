@@ -23,7 +23,7 @@ __global__ void widen(const unsigned* counts, int bins, int64_t* totals) {
 
 void fill_histogram_cub(const Problem& problem, Workspace& workspace, Stream stream) {
   KP_CHECK(problem.size <= INT32_MAX, "CUB counts in 32 bits");
-  dispatch<float, double>(problem.dtype, [&]<class T>() {
+  dispatch<float>(problem.dtype, [&]<class T>() {
     const int bins = problem.edges.bins;
     const gpu::Grid grid{gpu::exact_blocks(ceil_div(bins + 1, kThreads)), kThreads};
     T* thresholds = workspace.take<T>(bins + 1);

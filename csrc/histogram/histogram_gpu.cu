@@ -9,7 +9,7 @@ namespace {
 constexpr int kThreads = 1024;
 constexpr int kPrepareThreads = 256;
 constexpr int kMaxPrepareBlocks = 128;
-constexpr int kMaxWindows = 8;
+constexpr int kMaxWindows = 6;
 
 struct Largest {
   template <class K>

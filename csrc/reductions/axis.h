@@ -47,9 +47,13 @@ template <class M, class In, class Out>
 struct ScannedArray {
   using Monoid = M;
   using Value = typename Monoid::Value;
+  using Element = In;
+  static constexpr bool kReadsValues = std::is_same_v<In, Value>;
   const In* input;
   Out* output;
 
+  KP_INLINE ScannedArray from(int64_t i) const { return {input + i, output + i}; }
+  KP_INLINE Element fetch(int64_t i) const { return input[i]; }
   KP_INLINE Value load(int64_t i) const { return static_cast<Value>(input[i]); }
   KP_INLINE void store(int64_t i, Value value) const { output[i] = static_cast<Out>(value); }
 };
@@ -58,10 +62,14 @@ template <class T, class V>
 struct Recurrence {
   using Monoid = Affine<V>;
   using Value = typename Monoid::Value;
+  using Element = Value;
+  static constexpr bool kReadsValues = false;
   const T *scales, *shifts;
   T* output;
 
-  KP_INLINE Value load(int64_t i) const { return {scales[i], shifts[i]}; }
+  KP_INLINE Recurrence from(int64_t i) const { return {scales + i, shifts + i, output + i}; }
+  KP_INLINE Element fetch(int64_t i) const { return {scales[i], shifts[i]}; }
+  KP_INLINE Value load(int64_t i) const { return fetch(i); }
   KP_INLINE void store(int64_t i, Value value) const { output[i] = static_cast<T>(value.shift); }
 };
 

@@ -40,8 +40,11 @@ Axis axis_of(const Tensor& a, int64_t begin, int64_t end) {
           product(sizes.subspan(end))};
 }
 
-void check_cub(bool cub, const Tensor& tensor, bool suits) {
-  KP_CHECK(!cub || (KP_WITH_CUB && !tensor.is_cpu() && suits), "CUB cannot serve this call");
+void check_cub(bool cub, const Tensor& tensor, Fold fold, bool suits) {
+  const bool rare = fold == Fold::Prod || fold == Fold::ArgMin || fold == Fold::ArgMax;
+  KP_CHECK(
+      !cub || (KP_WITH_CUB && !tensor.is_cpu() && suits && (!rare || dtype_of(tensor) == DType::Float32)),
+      "CUB cannot serve this call");
 }
 
 // Reduces the neighbouring axes from `begin` up to `end`.
@@ -52,7 +55,7 @@ Tensor reduce_axes(const Tensor& a, int64_t begin, int64_t end, int64_t code, bo
   const Axis axis = axis_of(a, begin, end);
   const DType dtype = check_number(a, "a");
   KP_CHECK(axis.size() > 0, "a must not be empty");
-  check_cub(cub, a, axis.inner == 1);
+  check_cub(cub, a, fold, axis.inner == 1);
 
   std::vector<int64_t> shape(sizes_of(a).begin(), sizes_of(a).end());
   shape.erase(shape.begin() + begin, shape.begin() + end);
@@ -69,7 +72,7 @@ Tensor scan(const Tensor& a, const std::optional<Tensor>& scales, int64_t dim, F
   const Axis axis = axis_of(a, dim, dim + 1);
   DType dtype = check_number(a, "a");
   if (fold == Fold::Prod && !is_floating(dtype)) dtype = DType::Int64;
-  check_cub(cub, a, axis.columns() <= 1 && !reverse);
+  check_cub(cub, a, fold, axis.columns() <= 1 && !reverse);
 
   const Tensor input = readable_as(a, dtype);
   const std::optional<Tensor> factors = contiguous(scales);
@@ -123,7 +126,7 @@ Tensor segment_reduce(const Tensor& data, const Tensor& offsets, int64_t code, b
   const DType dtype = fold == Fold::Mean ? check_floating(data, "data") : check_number(data, "data");
   const int64_t width = product(sizes_of(data).subspan(1));
   KP_CHECK(width > 0, "the rows of data must not be empty");
-  check_cub(cub, data, width == 1);
+  check_cub(cub, data, fold, width == 1);
 
   const Tensor input = readable_as(data, dtype), starts = contiguous(offsets);
   return compute(data, dtype, fold, with_rows(data, count), [&](void* output) {
@@ -151,30 +154,66 @@ Tensor segment_spread(const Tensor& values, const Tensor& offsets, int64_t rows)
   return output;
 }
 
+// The checked arguments of a CSR product, kept alive while a kernel reads them.
+struct CsrArguments {
+  Tensor indptr, indices, data, x;
+  int64_t rows;
+
+  CsrArguments(const Tensor& indptr, const Tensor& indices, const Tensor& data, const Tensor& x)
+      : indptr(contiguous(indptr)),
+        indices(contiguous(indices)),
+        data(contiguous(data)),
+        x(contiguous(x)),
+        rows(check_offsets(indptr, "indptr")) {
+    Dim entries("nnz");
+    check_shape(indices, "indices", {entries});
+    check_shape(data, "data", {entries});
+    check_shape(x, "x", {Dim("C")});
+    check_floating(data, "data");
+    check_same_dtype({{"indptr", indptr}, {"indices", indices}});
+    check_same_dtype({{"data", data}, {"x", x}});
+    check_same_device({{"indptr", indptr}, {"indices", indices}, {"data", data}, {"x", x}});
+  }
+
+  CsrProduct with(const void* y) const {
+    return {{offsets_of(indptr), rows, data.numel(), true},
+            dtype_of(x),
+            input_data(indices),
+            input_data(data),
+            input_data(x),
+            x.numel(),
+            const_cast<void*>(y)};
+  }
+};
+
 Tensor csr_matvec(const Tensor& indptr, const Tensor& indices, const Tensor& data, const Tensor& x,
                   int64_t max_temp_mem_MB) {
-  const int64_t rows = check_offsets(indptr, "indptr");
-  Dim entries("nnz"), columns("C");
-  check_shape(indices, "indices", {entries});
-  check_shape(data, "data", {entries});
-  check_shape(x, "x", {columns});
-  const DType dtype = check_floating(data, "data");
-  check_same_dtype({{"indptr", indptr}, {"indices", indices}});
-  check_same_dtype({{"data", data}, {"x", x}});
-  check_same_device({{"indptr", indptr}, {"indices", indices}, {"data", data}, {"x", x}});
-
-  const Tensor starts = contiguous(indptr), places = contiguous(indices);
-  const Tensor values = contiguous(data), vector = contiguous(x), y = empty(x, {rows});
-  const CsrProduct problem{{offsets_of(starts), rows, *entries, true},
-                           dtype,
-                           input_data(places),
-                           input_data(values),
-                           input_data(vector),
-                           *columns,
-                           output_data(y)};
+  const CsrArguments arguments(indptr, indices, data, x);
+  const Tensor y = empty(x, {arguments.rows});
+  const CsrProduct problem = arguments.with(output_data(y));
   with_workspace(x, max_temp_mem_MB,
                  [&](Workspace& workspace) { KP_RUN(x, multiply_csr, problem, workspace); });
   return y;
+}
+
+// A gradient that is not wanted comes back empty.
+std::tuple<Tensor, Tensor> csr_matvec_backward(const Tensor& grad, const Tensor& indptr,
+                                               const Tensor& indices, const Tensor& data, const Tensor& x,
+                                               bool for_data, bool for_x) {
+  const CsrArguments arguments(indptr, indices, data, x);
+  check_shape(grad, "grad", {arguments.rows});
+  check_dtype(grad, "grad", {DType::Float32, DType::Float64});
+  check_same_dtype({{"x", x}, {"grad", grad}});
+  check_same_device({{"x", x}, {"grad", grad}});
+
+  const Tensor incoming = contiguous(grad);
+  const Tensor grad_data = empty(x, {for_data ? data.numel() : 0}),
+               grad_x = zeros(x, {for_x ? x.numel() : 0});
+  const CsrGradients problem{arguments.with(input_data(incoming)),
+                             for_data ? output_data(grad_data) : nullptr,
+                             for_x ? output_data(grad_x) : nullptr};
+  KP_RUN(x, differentiate_csr, problem);
+  return {grad_data, grad_x};
 }
 
 KP_OPERATOR(reduce_axes, "(Tensor a, int begin, int end, int fold, bool cub, int max_temp_mem_MB) -> Tensor");
@@ -187,6 +226,10 @@ KP_OPERATOR(segment_reduce,
 KP_OPERATOR(segment_spread, "(Tensor values, Tensor offsets, SymInt rows) -> Tensor");
 KP_OPERATOR(csr_matvec,
             "(Tensor indptr, Tensor indices, Tensor data, Tensor x, int max_temp_mem_MB) -> Tensor");
+
+KP_OPERATOR(csr_matvec_backward,
+            "(Tensor grad, Tensor indptr, Tensor indices, Tensor data, Tensor x, bool for_data, bool for_x)"
+            " -> (Tensor, Tensor)");
 
 }  // namespace
 }  // namespace kp::reductions

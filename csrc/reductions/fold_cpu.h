@@ -1,5 +1,5 @@
-// Folds of contiguous memory on one CPU thread, written so that the compiler vectorises them. The number of
-// lanes does not follow the vector width, so every x86-64 adds in the same order.
+// Folds of contiguous memory on one CPU thread. The number of lanes does not follow the width of the
+// registers, so every x86-64 adds in the same order.
 #pragma once
 
 #include "common/cpu.h"
@@ -13,41 +13,90 @@ inline constexpr int64_t kTaskSize = 1 << 15;
 // Columns that are folded together, in a buffer on the stack.
 inline constexpr int64_t kMaxStrip = 1024;
 
-template <class Monoid, class Value>
-KP_INLINE Value fold_lanes(Value* lanes, int count) {
-  for (int half = count / 2; half > 0; half /= 2) {
-#pragma omp simd
-    for (int i = 0; i < half; ++i) lanes[i] = Monoid::combine(lanes[i], lanes[i + half]);
+// The first index in [low, high) at which `holds` is false, or `high`.
+template <class Predicate>
+int64_t partition_point(int64_t low, int64_t high, const Predicate& holds) {
+  while (low < high) {
+    const int64_t middle = low + (high - low) / 2;
+    if (holds(middle)) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
   }
-  return lanes[0];
+  return low;
 }
 
-template <int kLanes, class Monoid, class T>
-KP_INLINE typename Monoid::Value fold_whole_vectors(const Monoid& monoid, const T* data, int64_t count) {
-  typename Monoid::Value lanes[kLanes];
-  for (int i = 0; i < kLanes; ++i) lanes[i] = monoid.lift(data[i], 0);
-  for (int64_t start = kLanes; start < count; start += kLanes) {
-    for (int i = 0; i < kLanes; ++i) lanes[i] = Monoid::combine(lanes[i], monoid.lift(data[start + i], 0));
-  }
-  return fold_lanes<Monoid>(lanes, kLanes);
+// The hardware's own prefetching falls behind when a stream is read in short bursts between other work.
+KP_INLINE void prefetch_ahead(const void* place) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(place) + 1536));
 }
+
+// A monoid applied to 32 bytes of values at once.
+template <class Monoid>
+struct Lanes {
+  using Value = typename Monoid::Value;
+  static constexpr int kCount = 32 / sizeof(Value);
+  static constexpr bool kCompares = std::is_same_v<Monoid, Extreme<Value>>;
+  using Lane = std::conditional_t<kCompares, Value, Wrapping<Value>>;
+  using Vector = Vec<Lane, kCount>;
+
+  template <class T>
+  static KP_INLINE Vector lift(const Monoid& monoid, const T* data) {
+    Vector lanes;
+    if constexpr (kIsHalf<T>) {
+      Lane widened[kCount];
+#pragma omp simd
+      for (int i = 0; i < kCount; ++i) widened[i] = data[i];
+      lanes = load_vec<kCount>(widened);
+    } else {
+      lanes = __builtin_convertvector(load_vec<kCount>(data), Vector);
+    }
+    return monoid.finish(lanes);  // which is its own inverse
+  }
+
+  template <class Any>
+  static KP_INLINE Any combine(Any left, Any right) {
+    if constexpr (kCompares) {
+      return left != left ? left : left > right ? left : right;
+    } else {
+      return std::is_same_v<Monoid, Sum<Value>> ? left + right : left * right;
+    }
+  }
+
+  static KP_INLINE Value fold(Vector lanes) {
+    const auto halves = bit_cast<Pack<Vec<Lane, kCount / 2>, 2>>(lanes);
+    const auto half = combine(halves[0], halves[1]);
+    const Value low = Monoid::combine(half[0], half[1]);
+    if constexpr (kCount == 8) return Monoid::combine(low, Monoid::combine(half[2], half[3]));
+    return low;
+  }
+};
 
 // `first` is the index of data[0].
 template <class Monoid, class T>
 KP_INLINE typename Monoid::Value fold_run(const Monoid& monoid, const T* data, int64_t count, int64_t) {
-  constexpr int kLanes = 128 / sizeof(typename Monoid::Value);
+  using L = Lanes<Monoid>;
+  constexpr int kStep = L::kCount;
   typename Monoid::Value value = Monoid::identity();
-  int64_t done = 0;
-  if (count >= 8) {
-    done = count / kLanes * kLanes;
-    if (done > 0) value = fold_whole_vectors<kLanes>(monoid, data, done);
-    if (const int64_t more = (count - done) / 8 * 8) {
-      value = Monoid::combine(value, fold_whole_vectors<8>(monoid, data + done, more));
-      done += more;
+  if (count >= kStep) {
+    const auto pair = [&](const T* from) KP_INLINE_LAMBDA {
+      prefetch_ahead(from);
+      return L::combine(L::lift(monoid, from), L::lift(monoid, from + kStep));
+    };
+    prefetch_ahead(data);
+    typename L::Vector lanes = L::lift(monoid, data);
+    for (data += kStep, count -= kStep; count >= 4 * kStep; data += 4 * kStep, count -= 4 * kStep) {
+      lanes = L::combine(lanes, L::combine(pair(data), pair(data + 2 * kStep)));
     }
+#pragma GCC unroll 1
+    for (; count >= kStep; data += kStep, count -= kStep) {
+      prefetch_ahead(data);
+      lanes = L::combine(lanes, L::lift(monoid, data));
+    }
+    value = L::fold(lanes);
   }
-  for (int i = 0; i < 7 && done + i < count; ++i)
-    value = Monoid::combine(value, monoid.lift(data[done + i], 0));
+  for (int i = 0; i < kStep - 1 && i < count; ++i) value = Monoid::combine(value, monoid.lift(data[i], 0));
   return value;
 }
 
@@ -64,7 +113,7 @@ KP_INLINE typename ArgExtreme<V>::Value fold_run(const ArgExtreme<V>& monoid, co
   }
   int found = kBlock;
   const int size = lesser(kBlock, count - start);
-#pragma omp simd reduction(min : found)
+
   for (int i = 0; i < size; ++i) {
     const V key = monoid.order.lift(data[start + i], 0);
     const int candidate = key == best || key != key ? i : int{kBlock};

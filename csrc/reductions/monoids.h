@@ -24,7 +24,10 @@ struct Plain {
   KP_INLINE V lift(T element, int64_t) const {
     return static_cast<V>(element);
   }
-  KP_INLINE V finish(V value) const { return value; }
+  template <class Values>  // one, or a vector of them
+  KP_INLINE Values finish(Values values) const {
+    return values;
+  }
 };
 
 template <class V>
@@ -53,6 +56,12 @@ struct Extreme {
     return Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
   }
   static KP_INLINE V combine(V left, V right) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    if constexpr (std::is_same_v<V, float>) {
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(left) : "f"(right));
+      return left;
+    }
+#endif
     const V larger = left > right ? left : right;
     return left != left ? left : larger;
   }
@@ -60,11 +69,12 @@ struct Extreme {
   KP_INLINE V lift(T element, int64_t) const {
     return finish(static_cast<V>(element));
   }
-  KP_INLINE V finish(V value) const {
+  template <class Values>
+  KP_INLINE Values finish(Values values) const {
     if constexpr (std::is_integral_v<V>) {
-      return value ^ reverser;
+      return values ^ reverser;
     } else {
-      return value * reverser;
+      return values * reverser;
     }
   }
 };

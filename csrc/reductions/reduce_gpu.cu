@@ -38,17 +38,21 @@ Layout lay_out(Axis axis, int64_t max_chunks) {
     parts *= 2;
   }
   int64_t chunks = lesser(kWantedThreads / (axis.columns() * parts), axis.length / (parts * 2 * kBatch));
-  // A second launch costs as much as several rounds of loads.
-  if (axis.length <= parts * 6 * kBatch) chunks = 1;
+  // A second launch costs as much as several rounds of loads, and gains less the fuller the GPU already is.
+  const int64_t rounds = axis.length / (parts * kBatch);
+  if (rounds <= (axis.columns() * parts >= kWantedThreads / 16 ? 16 : 4)) chunks = 1;
   const int64_t chunk_length =
       round_up(ceil_div(axis.length, greater<int64_t>(1, lesser(chunks, max_chunks))), parts * kBatch);
   return {axis, gpu::Divider(axis.inner), width, parts, ceil_div(axis.length, chunk_length), chunk_length};
 }
 
-// T is an element, or else a Value left by the first launch.
+// T is an element, or else a Value left by the first launch. Without the second bound the compiler saves
+// registers by waiting for each load of a batch in turn.
 template <class Monoid, class T, bool kLifts, class Out>
-__global__ void __launch_bounds__(kThreads) reduce_columns(Monoid monoid, Layout layout, const T* input,
-                                                           typename Monoid::Value* partials, Out* output) {
+__global__ void __launch_bounds__(kThreads,
+                                  gpu::resident_blocks(kThreads, sizeof(typename Monoid::Value) == 4 ? 6 : 4))
+    reduce_columns(Monoid monoid, Layout layout, const T* input, typename Monoid::Value* partials,
+                   Out* output) {
   using Value = typename Monoid::Value;
   __shared__ Value exchange[kThreads];
   const Axis& axis = layout.axis;
@@ -131,7 +135,7 @@ void reduce(Monoid monoid, Axis axis, const T* input, Out* output, Workspace& wo
 
   const auto grid = [](const Layout& layout) {
     // Blocks with little to do take several units each.
-    const int64_t blocks = lesser(layout.blocks(), 16 * kWantedThreads / kThreads / 4);
+    const int64_t blocks = lesser(layout.blocks(), 4 * kWantedThreads / kThreads);
     return gpu::Grid{dim3(blocks, layout.chunks), kThreads};
   };
   const Layout first = lay_out(

@@ -1,4 +1,5 @@
-// The `cub` backend. It keeps to three dtypes, since each costs seconds to compile.
+// The `cub` backend. Each pair of dtype and fold costs seconds to compile, so it keeps to three dtypes, and
+// to float32 for products and indices.
 #include <thrust/iterator/counting_iterator.h>
 #include <thrust/iterator/transform_iterator.h>
 
@@ -39,7 +40,9 @@ struct MinOrMax {
 template <class T, class Body>
 void dispatch_operation(Fold fold, const Body& body) {
   if (fold == Fold::Sum || fold == Fold::Mean) return body(cuda::std::plus<>{}, T{0});
-  if (fold == Fold::Prod) return body(Combine<Product<T>>{}, T{1});
+  if constexpr (std::is_same_v<T, float>) {
+    if (fold == Fold::Prod) return body(Combine<Product<T>>{}, T{1});
+  }
   body(MinOrMax<T>{fold == Fold::Min}, Extreme<T>(fold == Fold::Min).finish(Extreme<T>::identity()));
 }
 
@@ -112,23 +115,23 @@ __global__ void finish_segments(Segments segments, SegmentOutput<T> out) {
 }  // namespace
 
 void reduce_axis_cub(const AxisReduction& problem, Workspace& workspace, Stream stream) {
-  dispatch_cub(problem.dtype, [&]<class T>() {
-    const T* input = static_cast<const T*>(problem.input);
-    if (problem.fold == Fold::ArgMin || problem.fold == Fold::ArgMax) {
-      using Value = typename ArgExtreme<T>::Value;
-      Value* extremes = workspace.take<Value>(problem.axis.outer);
-      reduce_rows(tabulate(IndexedElement<T>{{Extreme<T>(problem.fold == Fold::ArgMin)}, input}), extremes,
-                  problem.axis, Combine<ArgExtreme<T>>{}, ArgExtreme<T>::identity(), workspace, stream);
-      if (workspace.measuring()) return;
-      gpu::launch(keep_indices<Value>, {gpu::blocks_for(problem.axis.outer, kThreads), kThreads}, stream,
-                  extremes, problem.axis, static_cast<int64_t*>(problem.output));
-      return;
-    }
-    dispatch_operation<T>(problem.fold, [&](auto operation, T identity) {
-      reduce_rows(input, static_cast<T*>(problem.output), problem.axis, operation, identity, workspace,
-                  stream);
+  const Axis axis = problem.axis;
+  if (problem.fold != Fold::ArgMin && problem.fold != Fold::ArgMax) {
+    return dispatch_cub(problem.dtype, [&]<class T>() {
+      dispatch_operation<T>(problem.fold, [&](auto operation, T identity) {
+        reduce_rows(static_cast<const T*>(problem.input), static_cast<T*>(problem.output), axis, operation,
+                    identity, workspace, stream);
+      });
     });
-  });
+  }
+  using Monoid = ArgExtreme<float>;
+  const IndexedElement<float> element{{Extreme<float>(problem.fold == Fold::ArgMin)},
+                                      static_cast<const float*>(problem.input)};
+  Monoid::Value* extremes = workspace.take<Monoid::Value>(axis.outer);
+  reduce_rows(tabulate(element), extremes, axis, Combine<Monoid>{}, Monoid::identity(), workspace, stream);
+  if (workspace.measuring()) return;
+  gpu::launch(keep_indices<Monoid::Value>, {gpu::blocks_for(axis.outer, kThreads), kThreads}, stream,
+              extremes, axis, static_cast<int64_t*>(problem.output));
 }
 
 void reduce_segments_cub(const SegmentReduction& problem, Workspace& workspace, Stream stream) {
@@ -157,7 +160,8 @@ void scan_axis_cub(const AxisScan& problem, Workspace& workspace, Stream stream)
                                               gpu::native(stream));
       });
     };
-    problem.fold == Fold::Sum ? scan(cuda::std::plus<>{}) : scan(Combine<Product<T>>{});
+    if (problem.fold == Fold::Sum) return scan(cuda::std::plus<>{});
+    if constexpr (std::is_same_v<T, float>) scan(Combine<Product<T>>{});
   });
 }
 

@@ -15,26 +15,43 @@ constexpr int kThreads = 256;
 // one wave to a level. Unlike a look-back that stops at whichever prefix happens to be ready, this is always
 // the same sum.
 
-#ifndef KP_SCAN_ITEMS
-#define KP_SCAN_ITEMS 23
-#endif
 // Odd, so that threads reading their own consecutive items hit different shared-memory banks.
 template <class Value>
-constexpr int kItems = sizeof(Value) == 4   ? KP_SCAN_ITEMS
+constexpr int kItems = sizeof(Value) == 4   ? 31
                        : sizeof(Value) == 8 ? 15
                                             : 7;
+
+// Atomic among the blocks of one device, and ordering nothing else.
+KP_DEVICE uint64_t load_relaxed(const uint64_t* address) {
+#if defined(__HIP__)
+  return __hip_atomic_load(address, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+#else
+  uint64_t word;
+  asm volatile("ld.relaxed.gpu.u64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
+  return word;
+#endif
+}
+
+KP_DEVICE void store_relaxed(uint64_t* address, uint64_t word) {
+#if defined(__HIP__)
+  __hip_atomic_store(address, word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+#else
+  asm volatile("st.relaxed.gpu.u64 [%0], %1;" : : "l"(address), "l"(word) : "memory");
+#endif
+}
 
 // A posted Carry. Each word holds 32 bits of the value beside the flags, so no fence is needed to read it.
 template <class Value>
 struct Post {
   static constexpr int kWords = sizeof(Value) / 4;
   static constexpr uint64_t kReady = uint64_t{1} << 32, kRestarts = uint64_t{1} << 33;
-  volatile uint64_t words[kWords];
+  uint64_t words[kWords];
 
   KP_DEVICE void write(Carry<Value> carry) {
     const auto pieces = bit_cast<Pack<uint32_t, kWords>>(carry.value);
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) words[i] = pieces[i] | kReady | (carry.restarts ? kRestarts : 0);
+    for (int i = 0; i < kWords; ++i)
+      store_relaxed(words + i, pieces[i] | kReady | (carry.restarts ? kRestarts : 0));
   }
 
   KP_DEVICE Carry<Value> await() const {
@@ -44,7 +61,7 @@ struct Post {
       shared_bits = ~uint64_t{0};
 #pragma unroll
       for (int i = 0; i < kWords; ++i) {
-        const uint64_t word = words[i];
+        const uint64_t word = load_relaxed(words + i);
         pieces[i] = static_cast<uint32_t>(word);
         shared_bits &= word;
       }
@@ -76,7 +93,7 @@ KP_DEVICE Carry<Value> look_back(Post<Value>* posts, unsigned tile, Carry<Value>
   Carry<Value> carry{Monoid::identity(), false};
   if (elders > 0) {
     if (lane < elders || completes_parent) carry = posts[node - elders + lane].await();
-    carry = scan_wave<Monoid>(carry, 1);
+    carry = scan_wave<Monoid>(carry.value, gpu::ballot(carry.restarts), 1);
     if (completes_parent && lane == gpu::kWave - 1) posts[nodes + node / gpu::kWave].write(carry);
   }
   if (lane == greater(elders - 1, 0)) by_level[gpu::wave_index()] = carry;
@@ -88,14 +105,39 @@ KP_DEVICE Carry<Value> look_back(Post<Value>* posts, unsigned tile, Carry<Value>
   return carry;
 }
 
+// Tiles spend most of their time waiting for each other, so the speed depends on how many fit on a
+// multiprocessor. Copies that bypass the registers raise that from 5 to 7: 81% to 86% of copy on an H100.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
 template <class Array>
-__global__ void __launch_bounds__(kThreads)
+constexpr bool kCopiesDirectly = Array::kReadsValues && sizeof(typename Array::Value) <= 8;
+#else
+template <class Array>
+constexpr bool kCopiesDirectly = false;
+#endif
+
+template <class T>
+KP_DEVICE void start_copy(T* shared, const T* global) {
+#if defined(__CUDA_ARCH__)
+  const unsigned address = __cvta_generic_to_shared(shared);
+  if constexpr (sizeof(T) == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(address), "l"(global));
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" : : "r"(address), "l"(global), "n"(sizeof(T)));
+  }
+#endif
+}
+
+template <class Array>
+__global__ void __launch_bounds__(kThreads,
+                                  gpu::resident_blocks(kThreads, !kCopiesDirectly<Array>              ? 4
+                                                                 : sizeof(typename Array::Value) == 4 ? 7
+                                                                                                      : 6))
     scan_rows(Array array, int64_t size, int64_t length, gpu::Divider by_length, bool reverse,
               Post<typename Array::Value>* posts) {
   using Monoid = typename Array::Monoid;
   using Value = typename Array::Value;
   constexpr int kCount = kItems<Value>, kTile = kThreads * kCount;
-  __shared__ Value values[kTile];
+  alignas(16) __shared__ Value values[kTile];
 
   // A tile waits for earlier ones, which must therefore have started. CUDA starts blocks in order.
   unsigned tile = blockIdx.x;
@@ -106,38 +148,77 @@ __global__ void __launch_bounds__(kThreads)
   tile = ticket;
 #endif
   const int64_t first = int64_t{tile} * kTile;
-  const int last = lesser<int64_t>(size - first, kTile) - 1;
-  const int64_t origin = reverse ? size - 1 - first : first;
-  const int direction = reverse ? -1 : 1;
+  // Item i of this thread is kThreads * i places on. A constant step makes those immediate offsets.
+  const int left = lesser<int64_t>(size - first, kTile) - threadIdx.x;
+  const auto in_direction = [&](auto move) {
+    if (reverse) {
+      move(array.from(size - 1 - first - threadIdx.x), std::integral_constant<int, -kThreads>{});
+    } else {
+      move(array.from(first + threadIdx.x), std::integral_constant<int, kThreads>{});
+    }
+  };
 
-  Value items[kCount];
+  if constexpr (kCopiesDirectly<Array>) {
+    if (!reverse && first + kTile <= size && is_aligned(array.input, 16)) {
+      const auto* packs = reinterpret_cast<const uint4*>(array.input + first);
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    items[i] = array.load(origin + direction * lesser<int>(i * kThreads + threadIdx.x, last));
+      for (int i = 0; i < sizeof values / 16; i += kThreads) {
+        if (i + threadIdx.x < sizeof values / 16)
+          start_copy(reinterpret_cast<uint4*>(values) + i + threadIdx.x, packs + i + threadIdx.x);
+      }
+    } else {
+      in_direction([&](Array part, auto step) {
+#pragma unroll 8
+        for (int i = 0; i * kThreads < left; ++i)
+          start_copy(values + i * kThreads + threadIdx.x, part.input + i * step);
+      });
+    }
+    asm volatile("cp.async.wait_all;" : : : "memory");
+  } else {
+    typename Array::Element elements[kCount] = {};
+    in_direction([&](Array part, auto step) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (i * kThreads < left) elements[i] = part.fetch(i * step);
+      }
+    });
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i * kThreads + threadIdx.x] = static_cast<Value>(elements[i]);
   }
-  const int64_t column = by_length(first + threadIdx.x * kCount).remainder;
   uint32_t restarts = 0;
-  for (int64_t i = column == 0 ? 0 : length - column; i < kCount; i += length) restarts |= 1u << i;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i * kThreads + threadIdx.x] = items[i];
+  if (length < size) {
+    const int64_t column = by_length(first + threadIdx.x * kCount).remainder;
+    const int gap = lesser<int64_t>(length, kCount);
+    for (int i = column == 0 ? 0 : lesser<int64_t>(length - column, kCount); i < kCount; i += gap)
+      restarts |= 1u << i;
+  }
   __syncthreads();
 
+  // The items are read twice rather than kept, because registers would limit how many tiles can wait at once.
   Value* mine = values + threadIdx.x * kCount;
+  const auto advance = [&](Value value, int i) {
+    return restarts >> i & 1 ? mine[i] : Monoid::combine(value, mine[i]);
+  };
+  Carry<Value> own{mine[0], restarts != 0};
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) items[i] = mine[i];
-  const Carry<Value> own = scan_items<Monoid>(items, restarts);
+  for (int i = 1; i < kCount; ++i) own.value = advance(own.value, i);
   Carry<Value> before = scan_block_exclusive<Monoid, kThreads, 1>(own, 1);
   if (posts) before = join<Monoid>(look_back<Monoid>(posts + 1, tile, join<Monoid>(before, own)), before);
-  prepend<Monoid>(before.value, items, restarts);
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) mine[i] = items[i];
-  __syncthreads();
-
+  const uint32_t continuing = ~restarts & (restarts - 1);
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    const int place = i * kThreads + threadIdx.x;
-    if (place <= last) array.store(origin + direction * place, values[place]);
+    own.value = i == 0 ? mine[0] : advance(own.value, i);
+    mine[i] = continuing >> i & 1 ? Monoid::combine(before.value, own.value) : own.value;
   }
+  __syncthreads();
+
+  in_direction([&](Array part, auto step) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Value value = values[i * kThreads + threadIdx.x];
+      if (i * kThreads < left) part.store(i * step, value);
+    }
+  });
 }
 
 template <class Value>

@@ -64,12 +64,22 @@ struct SegmentSpread {
   void* output;
 };
 
+// The gradients of a CSR product whose indices have been checked. Either output may be null. The dtype is
+// float32 or float64, and `grad_x` starts at zero.
+struct CsrGradients {
+  CsrProduct product;  // whose `y` is the incoming gradient
+  void *grad_data, *grad_x;
+};
+
 void reduce_segments_cpu(const SegmentReduction& problem, Workspace& workspace);
 void reduce_segments_gpu(const SegmentReduction& problem, Workspace& workspace, Stream stream);
 void reduce_segments_cub(const SegmentReduction& problem, Workspace& workspace, Stream stream);  // width == 1
 
 void multiply_csr_cpu(const CsrProduct& problem, Workspace& workspace);
 void multiply_csr_gpu(const CsrProduct& problem, Workspace& workspace, Stream stream);
+
+void differentiate_csr_cpu(const CsrGradients& problem);
+void differentiate_csr_gpu(const CsrGradients& problem, Stream stream);
 
 void spread_segments_cpu(const SegmentSpread& problem);
 void spread_segments_gpu(const SegmentSpread& problem, Stream stream);
@@ -81,9 +91,9 @@ struct SegmentOutput {
   bool mean;
 
   // `value` is the fold of the segment's `length` rows.
-  template <class Monoid, class Value>
+  template <class Monoid, class Value, class Length>
   KP_INLINE void store(const Monoid& monoid, int64_t segment, int64_t column, Value value,
-                       int64_t length) const {
+                       Length length) const {
     if constexpr (std::is_floating_point_v<Value> && std::is_same_v<Monoid, Sum<Value>>) {
       if (mean) value /= static_cast<Value>(length);
     }
@@ -109,6 +119,14 @@ struct CsrEntries {
   int64_t x_size;
 };
 
+// For the host.
+template <class T, class Index>
+inline int64_t checked_column(const CsrEntries<T, Index>& entries, int64_t k) {
+  const int64_t column = entries.indices[k];
+  KP_CHECK(static_cast<uint64_t>(column) < static_cast<uint64_t>(entries.x_size), KP_BAD_INDICES);
+  return column;
+}
+
 // Calls body(monoid, entries, output), all typed.
 template <class Body>
 void dispatch_csr(const CsrProduct& problem, const Body& body) {
@@ -121,6 +139,17 @@ void dispatch_csr(const CsrProduct& problem, const Body& body) {
                                                            static_cast<const T*>(problem.x), problem.x_size},
                                       SegmentOutput<T>{static_cast<T*>(problem.y), 1, false});
                                });
+  });
+}
+
+// Calls body(entries, grad, grad_data, grad_x), all typed.
+template <class Body>
+void dispatch_csr_gradients(const CsrGradients& problem, const Body& body) {
+  dispatch_csr(problem.product, [&]<class T, class Index>(auto, CsrEntries<T, Index> entries, auto grad) {
+    if constexpr (!kIsHalf<T>) {
+      body(entries, static_cast<const T*>(grad.data), static_cast<T*>(problem.grad_data),
+           static_cast<T*>(problem.grad_x));
+    }
   });
 }
 

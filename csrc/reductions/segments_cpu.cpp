@@ -13,16 +13,10 @@ void require_valid_offsets(bool valid, const Segments& segments) {
 Split find_split(const Segments& segments, int64_t steps) {
   const int64_t first_row = segments.offsets[0], covered = segments.offsets[segments.count] - first_row;
   steps = lesser(steps, covered + segments.count);
-  int64_t low = greater<int64_t>(0, steps - covered), high = lesser(steps, segments.count);
-  while (low < high) {
-    const int64_t middle = low + (high - low) / 2;
-    if (segments.end_mark(middle, first_row) < steps) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  return {low, first_row + steps - low};
+  const int64_t ended =
+      partition_point(greater<int64_t>(0, steps - covered), lesser(steps, segments.count),
+                      [&](int64_t segment) { return segments.end_mark(segment, first_row) < steps; });
+  return {ended, first_row + steps - ended};
 }
 
 // A source folds rows [begin, end) of a strip of columns into `values`.
@@ -59,12 +53,12 @@ struct CsrProducts {
   template <class Monoid, class Value>
   KP_INLINE void fold(const Monoid&, int64_t begin, int64_t end, int64_t, int64_t, Value* values) const {
     const auto product = [this](int64_t k) KP_INLINE_LAMBDA {
-      const int64_t column = entries.indices[k];
-      KP_CHECK(static_cast<uint64_t>(column) < static_cast<uint64_t>(entries.x_size), KP_BAD_INDICES);
-      return static_cast<Value>(entries.data[k]) * static_cast<Value>(entries.x[column]);
+      return static_cast<Value>(entries.data[k]) * static_cast<Value>(entries.x[checked_column(entries, k)]);
     };
     Value even = 0, odd = 0;
     for (; begin + 4 <= end; begin += 4) {
+      prefetch_ahead(entries.indices + begin);
+      prefetch_ahead(entries.data + begin);
       even += product(begin) + product(begin + 1);
       odd += product(begin + 2) + product(begin + 3);
     }
@@ -164,35 +158,6 @@ void reduce_source(Monoid monoid, Source source, const Segments& segments, Segme
                                       });
 }
 
-template <class Word>
-void spread(const Segments& segments, int64_t width, const Word* input, Word* output) {
-  parallel_for(segments.rows, kTaskSize / width, [=](int64_t row, int64_t end) {
-    int64_t begun = 0;  // how many offsets are at most `row`
-    for (int64_t high = segments.count + 1; begun < high;) {
-      const int64_t middle = begun + (high - begun) / 2;
-      if (segments.offsets[middle] <= row) {
-        begun = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
-    for (; row < end; ++begun) {
-      const int64_t next = begun > segments.count ? end : greater(row, lesser(segments.offsets[begun], end));
-      if (begun == 0 || begun > segments.count) {
-        __builtin_memset(output + row * width, 0, (next - row) * width * sizeof(Word));
-      } else if (width == 1) {
-        const Word word = input[begun - 1];
-        for (int64_t i = row; i < next; ++i) output[i] = word;
-      } else {
-        for (int64_t i = row; i < next; ++i) {
-          for (int64_t k = 0; k < width; ++k) output[i * width + k] = input[(begun - 1) * width + k];
-        }
-      }
-      row = next;
-    }
-  });
-}
-
 }  // namespace
 
 void reduce_segments_cpu(const SegmentReduction& problem, Workspace& workspace) {
@@ -206,13 +171,6 @@ void reduce_segments_cpu(const SegmentReduction& problem, Workspace& workspace) 
 void multiply_csr_cpu(const CsrProduct& problem, Workspace& workspace) {
   dispatch_csr(problem, [&]<class T, class Index>(auto monoid, CsrEntries<T, Index> entries, auto out) {
     reduce_source<false>(monoid, CsrProducts<T, Index>{entries}, problem.segments, out, workspace);
-  });
-}
-
-void spread_segments_cpu(const SegmentSpread& problem) {
-  dispatch_words(problem, [&]<class Word>() {
-    spread(problem.segments, problem.row_bytes / sizeof(Word), static_cast<const Word*>(problem.input),
-           static_cast<Word*>(problem.output));
   });
 }
 

@@ -6,6 +6,7 @@
 // the two that cross its edges to `finish_crossing_segments`. The order of every addition follows
 // from the offsets alone, so results repeat bit for bit.
 #include "reductions/block_scan.cuh"
+#include "reductions/search.cuh"
 #include "reductions/segments.h"
 
 namespace kp::reductions {
@@ -14,7 +15,8 @@ namespace {
 constexpr int kThreads = 256;
 // Odd, so that threads reading their own consecutive items hit different shared-memory banks.
 constexpr int kItems = 15;
-constexpr int kFinishThreads = 1024;
+template <int kMaxWidth>
+constexpr int kFinishThreads = kMaxWidth == 1 ? 256 : 1024;
 constexpr int kSearchLanes = 8;
 // Up to about one resident wave of blocks, each searching for itself is cheaper than a launch.
 constexpr int64_t kMaxSelfSearchingBlocks = 512;
@@ -34,180 +36,244 @@ struct Tiling {
 
 KP_INLINE constexpr int tile_length(int log_width) { return (kThreads >> log_width) * kItems; }
 
-// One message for both operations would leave the user guessing which argument is at fault.
-KP_DEVICE void require_valid_offsets(bool valid, const Segments& segments) {
-  if (segments.is_csr) {
-    KP_DEVICE_CHECK(valid, "csr_matvec: " KP_BAD_INDPTR);
-  } else {
-    KP_DEVICE_CHECK(valid, "segment_reduce: " KP_BAD_OFFSETS);
-  }
+__device__ __attribute__((noinline)) void fail_on_offsets(bool is_csr) {
+  KP_DEVICE_CHECK(!is_csr, "csr_matvec: " KP_BAD_INDPTR);
+  KP_DEVICE_CHECK(false, "segment_reduce: " KP_BAD_OFFSETS);
 }
 
-// Where the merged sequence stands after `steps` steps. Groups of kSearchLanes lanes search
-// together, since each round costs a trip to memory; the whole wave must call it.
-KP_DEVICE Split find_split_together(const Segments& segments, int64_t steps) {
-  const int64_t first_row = segments.offsets[0];
-  const int64_t last_row = segments.offsets[segments.count];
-  require_valid_offsets(0 <= first_row && first_row <= last_row && last_row <= segments.rows, segments);
-  steps = lesser(steps, last_row - first_row + segments.count);
+KP_DEVICE void require_valid_offsets(bool valid, const Segments& segments) {
+  if (__builtin_expect(valid, 1)) return;
+  fail_on_offsets(segments.is_csr);
+  __builtin_unreachable();
+}
 
-  const int lane = threadIdx.x % kSearchLanes;
-  const int group_shift = gpu::lane_index() - lane;
-  int64_t low = greater<int64_t>(0, steps - (last_row - first_row));
-  int64_t high = lesser(steps, segments.count);
-  while (gpu::ballot(low < high)) {
-    const int64_t stride = (high - low) / (kSearchLanes + 1) + 1;
-    const int64_t probe = low + (lane + 1) * stride - 1;
-    const bool ended = probe < high && segments.end_mark(probe, first_row) < steps;
-    // Counting only the leading votes keeps the range shrinking when offsets are out of order.
-    const unsigned votes = gpu::ballot(ended) >> group_shift & ((1u << kSearchLanes) - 1);
-    low += gpu::first_lane(~votes) * stride;
-    high = lesser(high, low + stride - 1);
-  }
-  return {low, first_row + steps - low};
+// Where the merged sequence stands after `steps` steps. The whole wave must call it.
+template <int kLanes>
+KP_DEVICE Split find_split(const Segments& segments, int64_t steps) {
+  const int64_t first_row = segments.offsets[0], last_row = segments.offsets[segments.count];
+  steps = lesser(steps, segments.rows + segments.count);
+  const int64_t ended =
+      partition_point<kLanes>(greater<int64_t>(0, steps - segments.rows), lesser(steps, segments.count),
+                              [&](int64_t segment) { return segments.end_mark(segment, first_row) < steps; });
+  require_valid_offsets(0 <= first_row && first_row <= last_row && last_row <= segments.rows, segments);
+  return {ended, lesser(first_row + steps - ended, last_row)};
 }
 
 __global__ void __launch_bounds__(kThreads)
     find_splits(Segments segments, int64_t tiles, int length, Split* splits) {
   const int64_t tile = gpu::grid_thread() / kSearchLanes;
-  const Split split = find_split_together(segments, lesser(tile, tiles) * length);
+  const Split split = find_split<kSearchLanes>(segments, lesser(tile, tiles) * length);
   if (tile <= tiles && threadIdx.x % kSearchLanes == 0) splits[tile] = split;
 }
 
-template <class T>
+// A source starts the loads of a thread's items with fetch(), and turns them into Values with finish(). Work
+// in between overlaps the wait. Item i exists if i * kStride < left; rows of one element are dealt out to the
+// threads in turn, so that a wave reads contiguous memory, and wider rows kItems at a time.
+template <class T, int kWidest>
 struct DenseRows {
-  static constexpr int kMaxWidth = kMaxBlockWidth;
-  static constexpr int kResidentBlocks = sizeof(T) > 4 || std::is_integral_v<T> ? 3 : 5;
+  static constexpr int kMaxWidth = kWidest, kStride = kMaxWidth == 1 ? kThreads : 1;
+  static constexpr int kResidentBlocks = sizeof(Acc<T>) > 4 ? 4 : 6;
   const T* data;
   int64_t width;
 
-  // Loads rows `first + min(row + i * stride, last)`. Clamping instead of branching lets all the
-  // loads leave before the first one returns.
+  struct Fetched {
+    T elements[kItems];
+  };
+
+  KP_DEVICE void fetch(int64_t row, int64_t column, int left, Fetched& fetched) const {
+    const int64_t step = kMaxWidth == 1 ? kStride : width;
+    const T* next = data + (kMaxWidth == 1 ? row : row * width + column);
+#pragma unroll
+    for (int i = 0; i < kItems; ++i, next += step) {
+      if (i * kStride < left) fetched.elements[i] = *next;
+    }
+  }
+
   template <class Monoid, class Value>
-  KP_DEVICE void load(const Monoid& monoid, int64_t first, int row, int stride, int last, int64_t column,
-                      Value (&items)[kItems]) const {
-    const T* origin = data + first * width + column;
+  KP_DEVICE void finish(const Monoid& monoid, const Fetched& fetched, int left,
+                        Value (&items)[kItems]) const {
 #pragma unroll
     for (int i = 0; i < kItems; ++i) {
-      items[i] = monoid.lift(origin[lesser(row + i * stride, last) * width], 0);
+      items[i] = monoid.lift(fetched.elements[i], 0);
+      // Missing elements are zeros, which only a sum can ignore.
+      if (!std::is_same_v<Monoid, Sum<Value>> && i * kStride >= left) items[i] = Monoid::identity();
     }
   }
 };
 
 template <class T, class Index>
 struct CsrProducts {
-  static constexpr int kMaxWidth = 1;
+  static constexpr int kMaxWidth = 1, kStride = kThreads;
   static constexpr int kResidentBlocks = sizeof(T) + sizeof(Index) > 8 ? 3 : 4;
   CsrEntries<T, Index> entries;
 
-  template <class Monoid, class Value>
-  KP_DEVICE void load(const Monoid&, int64_t first, int row, int stride, int last, int64_t,
-                      Value (&items)[kItems]) const {
-    const auto [indices, data, x, x_size] = entries;
+  struct Fetched {
     Index columns[kItems];
-    bool valid = true;
+    T weights[kItems];
+  };
+
+  KP_DEVICE void fetch(int64_t entry, int64_t, int left, Fetched& fetched) const {
 #pragma unroll
     for (int i = 0; i < kItems; ++i) {
-      const int entry = lesser(row + i * stride, last);
+      if (i * kStride >= left) continue;
       // The matrix is read once; it should not push x out of the caches.
-      columns[i] = gpu::load_streaming(indices + first + entry);
-      items[i] = static_cast<Value>(gpu::load_streaming(data + first + entry));
+      fetched.columns[i] = gpu::load_streaming(entries.indices + entry + i * kStride);
+      fetched.weights[i] = gpu::load_streaming(entries.data + entry + i * kStride);
+    }
+  }
+
+  template <class Monoid, class Value>
+  KP_DEVICE void finish(const Monoid&, const Fetched& fetched, int left, Value (&items)[kItems]) const {
+    using Unsigned = std::make_unsigned_t<Index>;
+    Unsigned highest = 0;
+#pragma unroll
+    for (Index column : fetched.columns) highest = greater<Unsigned>(highest, column);
+    KP_DEVICE_CHECK(left <= 0 || (Index(highest) >= 0 && Index(highest) < entries.x_size),
+                    "csr_matvec: " KP_BAD_INDICES);
+    T factors[kItems] = {};
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) {
+      if (i * kStride < left) factors[i] = entries.x[fetched.columns[i]];
     }
 #pragma unroll
-    for (int i = 0; i < kItems; ++i) valid &= columns[i] >= 0 && columns[i] < x_size;
-    KP_DEVICE_CHECK(valid, "csr_matvec: " KP_BAD_INDICES);
-#pragma unroll
-    for (int i = 0; i < kItems; ++i) items[i] *= static_cast<Value>(x[columns[i]]);
+    for (int i = 0; i < kItems; ++i)
+      items[i] = static_cast<Value>(fetched.weights[i]) * static_cast<Value>(factors[i]);
   }
 };
 
-template <class Monoid, class Source, class Out>
-__global__ void __launch_bounds__(kThreads, Source::kResidentBlocks)
-    reduce_tiles(Monoid monoid, Source source, Tiling<typename Monoid::Value> tiling,
-                 SegmentOutput<Out> out) {
-  using Value = typename Monoid::Value;
-  __shared__ Value values[kThreads * kItems];
+// The ends of the segments that finish in one tile, in shared memory.
+struct TileEnds {
   // ends[s + 1] is the row, counted within the tile, before which its segment s ends.
-  __shared__ uint16_t ends[kThreads * kItems + 1];
-  // A byte for each row that starts a segment, 16 a thread: plain stores, where bits need atomics.
-  __shared__ uint4 restart_bytes[kThreads];
-  __shared__ Split found[2];
+  uint16_t ends[kThreads * kItems + 1];
+  // A byte for each row that starts a segment, 16 to a row of threads: plain stores, where bits need atomics.
+  uint4 restart_bytes[kThreads];
 
-  const Segments& segments = tiling.segments;
-  const int log_width = Source::kMaxWidth == 1 ? 0 : tiling.log_width;
-  const int width = 1 << log_width;
-  const int length = tile_length(log_width);
-  const int thread_row = threadIdx.x >> log_width;
-  const int thread_rows = kThreads >> log_width;
-  const int thread_column = threadIdx.x & (width - 1);
-  const unsigned groups = Source::kMaxWidth == 1 ? 1 : tiling.column_groups;
-  const int64_t tile = blockIdx.x / groups;
-  const int64_t column = int64_t{blockIdx.x % groups} * width + thread_column;
+  KP_DEVICE void clear() {
+    restart_bytes[threadIdx.x] = make_uint4(0, 0, 0, 0);
+    if (threadIdx.x == 0) ends[0] = 0;
+  }
 
-  restart_bytes[threadIdx.x] = make_uint4(0, 0, 0, 0);
-  if (threadIdx.x == 0) ends[0] = 0;
-  if (tiling.splits_known) {
-    if (threadIdx.x < 2) found[threadIdx.x] = tiling.splits[tile + threadIdx.x];
-  } else if (threadIdx.x < gpu::kWave) {
-    const int side = threadIdx.x / kSearchLanes % 2;
-    const Split split = find_split_together(segments, (tile + side) * length);
-    if (threadIdx.x == side * kSearchLanes) {
-      found[side] = split;
-      if (tiling.tiles > 1 && column < width && (side == 1 || tile == 0)) {
-        tiling.splits[tile + side] = split;
+  // Whether they all lie within the tile's rows.
+  template <class Index>
+  KP_DEVICE bool read(const Index* offsets, int finished, int64_t first_row, int rows) {
+    constexpr int kBatch = 3;
+    bool valid = true;
+#pragma unroll 1
+    for (int batch = threadIdx.x; batch < finished; batch += kBatch * kThreads) {
+      Index loaded[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (i * kThreads < finished - batch) loaded[i] = (offsets + batch)[i * kThreads];
       }
-    }
-  }
-  __syncthreads();
-  const Split begin = found[0];
-  require_valid_offsets(begin.segment <= found[1].segment && begin.row <= found[1].row, segments);
-  const int rows = found[1].row - begin.row;
-  const int finished = found[1].segment - begin.segment;
-
-  Value items[kItems];
-  if (rows > 0) {
-    source.load(monoid, begin.row, thread_row, thread_rows, rows - 1,
-                tiling.first_column + lesser(column, tiling.columns - 1), items);
-  }
-
-  bool valid = true;
-  constexpr int kBatch = 3;
-  for (int batch = threadIdx.x; batch < finished; batch += kBatch * kThreads) {
-    int64_t batch_ends[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      batch_ends[i] = segments.offsets[begin.segment + 1 + lesser(batch + i * kThreads, finished - 1)];
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const uint64_t relative = static_cast<uint64_t>(batch_ends[i]) - begin.row;
-      valid &= relative <= static_cast<uint64_t>(rows);
-      if (valid && batch + i * kThreads < finished) {
-        const unsigned end = relative;
+      for (int i = 0; i < kBatch; ++i) {
+        if (i * kThreads >= finished - batch) break;
+        const uint64_t relative = static_cast<uint64_t>(loaded[i]) - first_row;
+        valid &= relative <= static_cast<unsigned>(rows);
+        const unsigned end = lesser<unsigned>(relative, kThreads * kItems - 1);
         ends[batch + i * kThreads + 1] = end;
         reinterpret_cast<uint8_t*>(restart_bytes)[end + end / kItems] = 1;
       }
     }
+    return valid;
   }
-  require_valid_offsets(valid, segments);
+
+  KP_DEVICE uint32_t restarts(int thread_row) const {
+    // The multiplication gathers the low bits of four bytes into one nibble.
+    const auto nibble = [](uint32_t bytes) { return bytes * 0x10204080u >> 28; };
+    const uint4 bytes = restart_bytes[thread_row];
+    return nibble(bytes.x) | nibble(bytes.y) << 4 | nibble(bytes.z) << 8 | nibble(bytes.w) << 12;
+  }
+};
+
+// Scans a thread's own items in place, restarting at each item whose bit is set.
+template <class Monoid, class Value>
+KP_DEVICE Carry<Value> scan_items(Value (&items)[kItems], uint32_t restarts) {
+#pragma unroll
+  for (int i = 1; i < kItems; ++i) {
+    if (!(restarts >> i & 1)) items[i] = Monoid::combine(items[i - 1], items[i]);
+  }
+  return {items[kItems - 1], restarts != 0};
+}
+
+// Folds what came before the thread into those of its scanned items that precede its first restart.
+template <class Monoid, class Value>
+KP_DEVICE void prepend(Value before, Value (&items)[kItems], uint32_t restarts) {
+  const uint32_t continuing = ~restarts & (restarts - 1);
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
-    values[i * kThreads + threadIdx.x] = thread_row + i * thread_rows < rows ? items[i] : Monoid::identity();
+    if (continuing >> i & 1) items[i] = Monoid::combine(before, items[i]);
+  }
+}
+
+template <class Monoid, class Source, class Out>
+__global__ void __launch_bounds__(kThreads, gpu::resident_blocks(kThreads, Source::kResidentBlocks))
+    reduce_tiles(Monoid monoid, Source source, Tiling<typename Monoid::Value> tiling,
+                 SegmentOutput<Out> out) {
+  using Value = typename Monoid::Value;
+  constexpr bool kSingle = Source::kMaxWidth == 1;
+  __shared__ Value values[kThreads * kItems];
+  __shared__ TileEnds marks;
+  __shared__ Split found[2];
+
+  const Segments& segments = tiling.segments;
+  if constexpr (kSingle) {  // Known values save a third of the instructions.
+    tiling.log_width = tiling.first_column = 0;
+    tiling.columns = tiling.column_groups = out.width = 1;
+  }
+  const int width = 1 << tiling.log_width, length = tile_length(tiling.log_width);
+  const int thread_row = threadIdx.x >> tiling.log_width, thread_rows = kThreads >> tiling.log_width;
+  const int thread_column = threadIdx.x & (width - 1);
+  const unsigned groups = tiling.column_groups;
+  const int64_t tile = blockIdx.x / groups, column = int64_t{blockIdx.x % groups} * width + thread_column;
+  const bool has_column = column < tiling.columns;
+
+  marks.clear();
+  if (tiling.splits_known) {
+    if (threadIdx.x < 2) found[threadIdx.x] = tiling.splits[tile + threadIdx.x];
+  } else if (const int side = gpu::wave_index(); side < 2) {
+    const Split split = find_split<gpu::kWave>(segments, (tile + side) * length);
+    if (gpu::lane_index() == 0) {
+      found[side] = split;
+      if (tiling.tiles > 1 && column == 0 && (side == 1 || tile == 0)) tiling.splits[tile + side] = split;
+    }
   }
   __syncthreads();
+  const Split begin = found[0], end = found[1];
+  const uint64_t row_count = end.row - begin.row, end_count = end.segment - begin.segment;
+  require_valid_offsets(int64_t(row_count | end_count) >= 0 && row_count + end_count <= length, segments);
+  const int rows = row_count, finished = end_count;
 
-  // The multiplication gathers the low bits of four bytes into one nibble.
-  const auto nibble = [](uint32_t bytes) { return bytes * 0x10204080u >> 28; };
-  const uint4 bytes = restart_bytes[thread_row];
-  const uint32_t restarts =
-      nibble(bytes.x) | nibble(bytes.y) << 4 | nibble(bytes.z) << 8 | nibble(bytes.w) << 12;
-  Value* mine = values + (thread_row * kItems << log_width) + thread_column;
+  const int first_item = kSingle ? threadIdx.x : thread_row * kItems;
+  const int left = has_column ? rows - first_item : 0;
+  typename Source::Fetched fetched{};
+  source.fetch(begin.row + first_item, tiling.first_column + column, left, fetched);
+  const auto read_ends = [&]<class Index>(const Index* offsets) {
+    return marks.read(offsets + begin.segment + 1, finished, begin.row, rows);
+  };
+  bool valid = segments.offsets.wide ? read_ends(static_cast<const int64_t*>(segments.offsets.data))
+                                     : read_ends(static_cast<const int32_t*>(segments.offsets.data));
+  require_valid_offsets(valid, segments);
+  Value items[kItems];
+  source.finish(monoid, fetched, left, items);
+
+  // A tile within one segment needs only its total, for which any arrangement of the items will do.
+  Value* mine = values + threadIdx.x * kItems;
+  uint32_t restarts = 0;
+  if (finished > 0) {
+    if constexpr (kSingle) {
 #pragma unroll
-  for (int i = 0; i < kItems; ++i) items[i] = mine[i << log_width];
+      for (int i = 0; i < kItems; ++i) values[i * kThreads + threadIdx.x] = items[i];
+    }
+    __syncthreads();
+    if constexpr (kSingle) {
+#pragma unroll
+      for (int i = 0; i < kItems; ++i) items[i] = mine[i];
+    }
+    restarts = marks.restarts(thread_row);
+  }
   const Carry<Value> own = scan_items<Monoid>(items, restarts);
   const Carry<Value> before = scan_block_exclusive<Monoid, kThreads, Source::kMaxWidth>(own, width);
-
-  const bool has_column = column < tiling.columns;
   if (thread_row == thread_rows - 1 && has_column && tiling.tiles > 1) {
     tiling.tails[tile * tiling.columns + column] = join<Monoid>(before, own).value;
   }
@@ -215,19 +281,21 @@ __global__ void __launch_bounds__(kThreads, Source::kResidentBlocks)
 
   prepend<Monoid>(before.value, items, restarts);
 #pragma unroll
-  for (int i = 0; i < kItems; ++i) mine[i << log_width] = items[i];
+  for (int i = 0; i < kItems; ++i) mine[i] = items[i];
   __syncthreads();
 
   if (!has_column) return;
+  out.data += begin.segment * out.width + tiling.first_column + column;
+#pragma unroll 1
   for (int s = thread_row; s < finished; s += thread_rows) {
-    const int end = ends[s + 1];
-    const int count = end - ends[s];
+    const int count = marks.ends[s + 1] - marks.ends[s];
+    const unsigned last = greater(marks.ends[s + 1] - 1, 0);
     valid &= count >= 0;
-    const Value value = count > 0 ? values[((end - 1) << log_width) + thread_column] : Monoid::identity();
+    const Value value = values[last + (last / kItems * (width - 1) + thread_column) * kItems];
     if (s == 0 && tile > 0) {
-      tiling.heads[tile * tiling.columns + column] = value;
+      tiling.heads[tile * tiling.columns + column] = count > 0 ? value : Monoid::identity();
     } else {
-      out.store(monoid, begin.segment + s, tiling.first_column + column, value, count);
+      out.store(monoid, s, 0, value, count);
     }
   }
   require_valid_offsets(valid, segments);
@@ -235,14 +303,15 @@ __global__ void __launch_bounds__(kThreads, Source::kResidentBlocks)
 
 // Writes the first segment that ends in each tile but the first: a segmented scan over the tails,
 // one tile to a row of threads.
-template <class Monoid, class Out>
-__global__ void __launch_bounds__(kFinishThreads)
+template <class Monoid, int kMaxWidth, class Out>
+__global__ void __launch_bounds__(kFinishThreads<kMaxWidth>)
     finish_crossing_segments(Monoid monoid, Tiling<typename Monoid::Value> tiling, SegmentOutput<Out> out) {
   using Value = typename Monoid::Value;
   const Segments& segments = tiling.segments;
+  if constexpr (kMaxWidth == 1) tiling.log_width = 0, tiling.columns = tiling.column_groups = 1;
   const int width = 1 << tiling.log_width;
   const int thread_row = threadIdx.x >> tiling.log_width;
-  const int thread_rows = kFinishThreads >> tiling.log_width;
+  const int thread_rows = kFinishThreads<kMaxWidth> >> tiling.log_width;
   const unsigned groups = tiling.column_groups;
   const int64_t first_tile = int64_t{blockIdx.x / groups} * thread_rows;
   const int64_t column = int64_t{blockIdx.x % groups} * width + (threadIdx.x & (width - 1));
@@ -267,9 +336,9 @@ __global__ void __launch_bounds__(kFinishThreads)
        earlier += thread_rows) {
     share = Monoid::combine(share, tails[earlier * tiling.columns]);
   }
-  __shared__ Value inherited[kMaxBlockWidth];
+  __shared__ Value inherited[kMaxWidth];
   const auto scan = [&](Carry<Value> carry) {
-    return scan_block_exclusive<Monoid, kFinishThreads, kMaxBlockWidth>(carry, width);
+    return scan_block_exclusive<Monoid, kFinishThreads<kMaxWidth>, kMaxWidth>(carry, width);
   };
   const Value other_shares = scan({share, false}).value;
   if (thread_row == thread_rows - 1) {
@@ -322,9 +391,10 @@ void reduce_segments(Monoid monoid, Source source, const Segments& segments, Seg
                 {gpu::exact_blocks(tiling.tiles * tiling.column_groups), kThreads}, stream, monoid, source,
                 tiling, out);
     if (tiling.tiles == 1) continue;
-    const int64_t blocks = ceil_div(tiling.tiles, kFinishThreads / width) * tiling.column_groups;
-    gpu::launch(finish_crossing_segments<Monoid, Out>, {gpu::exact_blocks(blocks), kFinishThreads}, stream,
-                monoid, tiling, out);
+    const int64_t blocks =
+        ceil_div(tiling.tiles, kFinishThreads<Source::kMaxWidth> / width) * tiling.column_groups;
+    gpu::launch(finish_crossing_segments<Monoid, Source::kMaxWidth, Out>,
+                {gpu::exact_blocks(blocks), kFinishThreads<Source::kMaxWidth>}, stream, monoid, tiling, out);
   }
 }
 
@@ -332,7 +402,12 @@ void reduce_segments(Monoid monoid, Source source, const Segments& segments, Seg
 
 void reduce_segments_gpu(const SegmentReduction& problem, Workspace& workspace, Stream stream) {
   dispatch_segments(problem, [&]<class T>(auto monoid, const T* input, auto out) {
-    reduce_segments(monoid, DenseRows<T>{input, problem.width}, problem.segments, out, workspace, stream);
+    if (problem.width == 1) {
+      reduce_segments(monoid, DenseRows<T, 1>{input, 1}, problem.segments, out, workspace, stream);
+    } else {
+      reduce_segments(monoid, DenseRows<T, kMaxBlockWidth>{input, problem.width}, problem.segments, out,
+                      workspace, stream);
+    }
   });
 }
 

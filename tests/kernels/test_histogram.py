@@ -35,15 +35,15 @@ def test_example(device, backend):
 
 
 @every_backend
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("limits", [(-3, 3), (0.1, 0.7), (1000, 1000.01), (-3e38, 3e38), (0, 1e-42)], ids=str)
 @pytest.mark.parametrize("bins", [1, 7, 1000])
-def test_values_at_the_edges(device, backend, dtype, limits, bins):
-    edges = torch.from_numpy(np.linspace(*limits, bins + 1)).to(device, dtype)
-    x = torch.cat([around(edges), torch.tensor([math.nan, math.inf, -math.inf], device=device)])
-    hist, returned = kp.histogram(x, bins, limits)
-    assert torch.equal(returned, edges)
-    assert torch.equal(hist.cpu(), by_definition(x, edges))
+def test_values_at_the_edges(device, backend, limits, bins):
+    for dtype in (torch.float64, torch.float32):
+        edges = torch.from_numpy(np.linspace(*limits, bins + 1)).to(device, dtype)
+        x = torch.cat([around(edges), torch.tensor([math.nan, math.inf, -math.inf], device=device)])
+        hist, returned = kp.histogram(x, bins, limits)
+        assert torch.equal(returned, edges)
+        assert torch.equal(hist.cpu(), by_definition(x, edges))
 
 
 @pytest.mark.parametrize("dtype", kp.folds.NUMBERS, ids=str)

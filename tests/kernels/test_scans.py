@@ -79,8 +79,8 @@ def test_dtypes(device, backend, dtype, axis):
 @every_backend
 def test_integers_wrap(device, backend):
     x = torch.tensor([2**62, 2**62, 4], device=device)
-    assert kp.cumsum(x).tolist() == [2**62, -(2**63), 4 - 2**63]
     assert kp.cumprod(x).tolist() == [2**62, 0, 0]
+    assert kp.cumsum(x).tolist() == [2**62, -(2**63), 4 - 2**63]
 
 
 def test_dtype_casts_first_and_out_receives(device, backend):

@@ -68,7 +68,7 @@ def test_every_distribution_of_lengths(device, backend, oracle, kind):
 
 @only_native
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("rest", [(2,), (3,), (4, 5), (70,)])
+@pytest.mark.parametrize("rest", [(2,), (3,), (2, 5), (33,)])
 def test_rows_of_several_elements(device, backend, oracle, kind, rest):
     offsets = offsets_of(lengths_of(kind, 200_000 // math.prod(rest))[:50_000], start=1).to(device)
     data = torch.randn(int(offsets[-1]) + 2, *rest, device=device, dtype=torch.float64, requires_grad=True)

@@ -13,7 +13,11 @@ SUM, PROD, MIN, MAX, ARGMIN, ARGMAX, MEAN = range(7)
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
 NUMBERS = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-CUB_DTYPES = (torch.float32, torch.float64, torch.int64)
+
+
+def cub_dtypes(fold: int) -> tuple[torch.dtype, ...]:
+    rare = fold in (PROD, ARGMIN, ARGMAX)
+    return (torch.float32,) if rare else (torch.float32, torch.float64, torch.int64)
 
 
 def result_dtype(dtype: torch.dtype, fold: int) -> torch.dtype:

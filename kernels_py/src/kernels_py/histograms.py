@@ -185,8 +185,8 @@ def _cub_even(x: Tensor, weights: Tensor | None, bins: int, low: float, high: fl
 
 
 def _cub_declines(x: Tensor, weights: Tensor | None, bins: int, *_: Any) -> str | None:
-    if weights is not None or x.dtype not in (torch.float32, torch.float64):
-        return "it takes only float32 and float64, without weights"
+    if weights is not None or x.dtype != torch.float32:
+        return "it takes only float32, without weights"
     if not 0 < x.numel() < 2**31:
         return "it counts from 1 to 2^31 - 1 elements"
     # Each of its blocks keeps a table in temporary memory, whatever the cap.

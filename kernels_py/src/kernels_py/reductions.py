@@ -12,7 +12,6 @@ from kernels_py.checks import ArgumentError
 from kernels_py.folds import (
     ARGMAX,
     ARGMIN,
-    CUB_DTYPES,
     MAX,
     MIN,
     NUMBERS,
@@ -20,6 +19,7 @@ from kernels_py.folds import (
     SUM,
     check_cap,
     check_tensor,
+    cub_dtypes,
     deliver,
     result_dtype,
     widened,
@@ -213,7 +213,7 @@ def _native_declines(a: Tensor, axes: list[int], fold: int, cap: int) -> str | N
 def _cub_declines(a: Tensor, axes: list[int], fold: int, cap: int) -> str | None:
     if math.prod(a.shape[axes[-1] + 1 :]) != 1:
         return "it reduces only the last axes"
-    return _unsuited(a, axes, CUB_DTYPES)
+    return _unsuited(a, axes, cub_dtypes(fold))
 
 
 def _operators(priority: Priority) -> list[Operator]:

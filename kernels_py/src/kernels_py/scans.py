@@ -7,12 +7,12 @@ from torch import Tensor
 
 from kernels_py.backends import Backend, Operator
 from kernels_py.folds import (
-    CUB_DTYPES,
     NUMBERS,
     PROD,
     SUM,
     check_cap,
     check_tensor,
+    cub_dtypes,
     deliver,
     result_dtype,
     widened,
@@ -149,7 +149,7 @@ def _cub(a: Tensor, axis: int, fold: int, cap: int) -> Any:
 
 
 def _cub_declines(a: Tensor, axis: int, fold: int, cap: int) -> str | None:
-    if a.dtype not in CUB_DTYPES:
+    if a.dtype not in cub_dtypes(fold):
         return "it has no kernel for this dtype"
     if a.numel() != a.shape[axis] or a.numel() == 0:
         return "it takes only flat scans of one element or more"

@@ -17,7 +17,6 @@ from kernels_py.checks import (
     check_values,
 )
 from kernels_py.folds import (
-    CUB_DTYPES,
     FLOATS,
     MAX,
     MEAN,
@@ -26,6 +25,7 @@ from kernels_py.folds import (
     SUM,
     check_cap,
     check_tensor,
+    cub_dtypes,
     result_dtype,
     widened,
     widest_float,
@@ -205,16 +205,36 @@ def _save_csr(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _csr_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     indptr, indices, data, x = ctx.saved_tensors
+    for_data, for_x = ctx.needs_input_grad[2:4]
+    # The fused kernel has no derivative, and on a GPU it adds in any order.
+    ordered = for_x and x.is_cuda and torch.are_deterministic_algorithms_enabled()
+    gradients = _csr_gradients_in_steps if ordered or torch.is_grad_enabled() else _csr_gradients
+    grad_data, grad_x = gradients(widened(grad), indptr, indices, widened(data), widened(x), for_data, for_x)
+    return (
+        None,
+        None,
+        grad_data.to(x.dtype) if for_data else None,
+        grad_x.to(x.dtype) if for_x else None,
+        None,
+    )
+
+
+def _csr_gradients_in_steps(
+    grad: Tensor, indptr: Tensor, indices: Tensor, data: Tensor, x: Tensor, *wanted: bool
+) -> Any:
     _, columns, extended = _columns_or_spare(indptr, indices, x)
-    per_entry = _spread(widened(grad), indptr, data.shape[0])
-    grad_data = grad_x = None
-    if ctx.needs_input_grad[2]:
-        grad_data = (per_entry * extended.index_select(0, columns)).to(data.dtype)
-    if ctx.needs_input_grad[3]:
-        grad_x = torch.zeros_like(extended).index_add_(0, columns, per_entry * data)[:-1].to(x.dtype)
-    return None, None, grad_data, grad_x, None
+    per_entry = _spread(grad, indptr, data.shape[0])
+    grad_x = torch.zeros_like(extended).index_add(0, columns, per_entry * data)
+    return per_entry * extended.index_select(0, columns), grad_x[:-1]
 
 
+def _csr_gradients_fake(
+    grad: Tensor, indptr: Tensor, indices: Tensor, data: Tensor, x: Tensor, for_data: bool, for_x: bool
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(data.shape if for_data else 0), x.new_empty(x.shape if for_x else 0)
+
+
+_csr_gradients = NativeOp("csr_matvec_backward", fake=_csr_gradients_fake)
 _reduce = NativeOp("segment_reduce", fake=_reduce_fake, setup_context=_save_reduce, backward=_reduce_backward)
 _spread = NativeOp("segment_spread", fake=_spread_fake, setup_context=_save_spread, backward=_spread_backward)
 _multiply = NativeOp("csr_matvec", fake=_csr_fake, setup_context=_save_csr, backward=_csr_backward)
@@ -233,7 +253,7 @@ def _cub(data: Tensor, offsets: Tensor, fold: int, cap: int) -> Any:
 
 
 def _cub_declines(data: Tensor, offsets: Tensor, fold: int, cap: int) -> str | None:
-    if data.dtype not in CUB_DTYPES:
+    if data.dtype not in cub_dtypes(fold):
         return "it has no kernel for this dtype"
     if math.prod(data.shape[1:]) != 1:
         return "it takes only rows of one element"
