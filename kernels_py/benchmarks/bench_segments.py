@@ -26,7 +26,7 @@ def power_law(count, mean, longest, device):
 
 
 def segment_lengths(rows, lengths, device):
-    """Each is `lengths` long. Or one holds half of the rows, and the rest are 16 long or follow a power law."""
+    """Each is `lengths` long. Or one holds half the rows, and the rest are 16 long or follow a power law."""
     if lengths == "half+power":
         return power_law(rows // 64, 32, rows // 2, device)
     if lengths == "half+16":

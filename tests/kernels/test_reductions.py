@@ -182,6 +182,17 @@ def test_each_list_governs_its_own_calls(device):
         assert kp.last_dispatch() == ("argmax", "torch", {})
 
 
+def test_native_steps_aside_where_it_is_no_faster(device):
+    a = torch.ones(2**18, 4, device=device)
+    with kp.accelerators(["native", "cub"]):
+        kp.sum(a, 1)
+        assert kp.last_dispatch().backend == "native"
+        compiled = torch.compile(lambda a: kp.sum(a, 0), fullgraph=True, dynamic=True, backend="eager")
+        assert torch.equal(compiled(a.view(4, -1)), kp.sum(a.view(4, -1), 0))
+        assert kp.last_dispatch().backend == "torch"
+        assert "as fast" in kp.last_dispatch().declined["native"]
+
+
 def test_more_than_2_to_the_31_elements(gpu, forced):
     a = torch.ones(2**31 + 8, dtype=torch.uint8, device=gpu)
     a[-2] = 3

@@ -1,13 +1,19 @@
 """Sums, products, extremes and their indices, over all elements or over axes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernels_py.backends import Backend, Operator, Priority
+from kernels_py.backends import (
+    Backend,
+    Operator,
+    Priority,
+    get_reduction_accelerators,
+    get_routine_accelerators,
+)
 from kernels_py.checks import ArgumentError
 from kernels_py.folds import (
     ARGMAX,
@@ -25,7 +31,8 @@ from kernels_py.folds import (
     widened,
     wrap_axis,
 )
-from kernels_py.library import NativeOp
+from kernels_py.library import ACCELERATOR, NativeOp
+from kernels_py.reduction_choice import fastest_on_cpu, fastest_on_gpu
 from kernels_py.scans import product_of_others
 
 Axes = int | Sequence[int] | None
@@ -206,21 +213,38 @@ def _unsuited(a: Tensor, axes: list[int], dtypes: tuple[torch.dtype, ...]) -> st
     return None
 
 
-def _native_declines(a: Tensor, axes: list[int], fold: int, cap: int) -> str | None:
-    return _unsuited(a, axes, _CPU_DTYPES if a.is_cpu else NUMBERS)
+def _fastest(a: Tensor, axes: list[int], fold: int, listed: list[str]) -> str:
+    shape = a.shape
+    inner = math.prod(shape[axes[-1] + 1 :])
+    columns, length = math.prod(shape[: axes[0]]) * inner, math.prod(shape[axes[0] : axes[-1] + 1])
+    if a.is_cpu:
+        return fastest_on_cpu(columns, length, inner, a.dtype, fold)
+    has_cub = ACCELERATOR == "cuda" and "cub" in listed and a.dtype in cub_dtypes(fold)
+    return fastest_on_gpu(columns, length, inner, a.dtype, fold, has_cub)
 
 
-def _cub_declines(a: Tensor, axes: list[int], fold: int, cap: int) -> str | None:
-    if math.prod(a.shape[axes[-1] + 1 :]) != 1:
-        return "it reduces only the last axes"
-    return _unsuited(a, axes, cub_dtypes(fold))
+def _operators(priority: Priority, get_list: Callable[[], list[str]]) -> list[Operator]:
+    def outrun(a: Tensor, axes: list[int], fold: int, rivals: tuple[str, ...]) -> str | None:
+        listed = get_list()
+        if len(listed) == 1:  # A backend that is listed alone is being forced.
+            return None
+        fastest = _fastest(a, axes, fold, listed)
+        return f"{fastest} is as fast on this shape" if fastest in rivals else None
 
+    def native_declines(a: Tensor, axes: list[int], fold: int, cap: int) -> str | None:
+        dtypes = _CPU_DTYPES if a.is_cpu else NUMBERS
+        return _unsuited(a, axes, dtypes) or outrun(a, axes, fold, ("cub", "torch"))
 
-def _operators(priority: Priority) -> list[Operator]:
-    native, cub = Backend(_native, _native_declines), Backend(_cub, _cub_declines)
+    def cub_declines(a: Tensor, axes: list[int], fold: int, cap: int) -> str | None:
+        if math.prod(a.shape[axes[-1] + 1 :]) != 1:
+            return "it reduces only the last axes"
+        return _unsuited(a, axes, cub_dtypes(fold)) or outrun(a, axes, fold, ("torch",))
+
+    native, cub = Backend(_native, native_declines), Backend(_cub, cub_declines)
     return [
         Operator(name, reference=_reference, native=native, cub=cub, priority=priority) for name in _NAMES
     ]
 
 
-_over_all, _over_axes = _operators("routine"), _operators("reduction")
+_over_all = _operators("routine", get_routine_accelerators)
+_over_axes = _operators("reduction", get_reduction_accelerators)
