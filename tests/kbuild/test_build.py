@@ -156,7 +156,8 @@ def test_a_matrix_carries_on_past_a_failure(kbuild, project):
     plain = project("plain")
     (plain / "kbuild.toml").write_text(
         f'python = "{PYTHON}"\ntorch = ["2.11", "{TORCH}"]\naccel = "cpu"\n'
-        '[[overrides]]\nselect = "torch2.11"\nvariables = { CXXFLAGS = "--no-such-flag", CFLAGS = "--no-such-flag" }'
+        '[[overrides]]\nselect = "torch2.11"\n'
+        'variables = { CXXFLAGS = "--no-such-flag", CFLAGS = "--no-such-flag" }'
     )
     records = kbuild.json("build", plain, status=1)["targets"]
     assert [record["built"]["status"] for record in records] == ["failed", "passed"]

@@ -103,7 +103,9 @@ def test_a_full_disk_costs_only_that_run(project, tmp_path):
     build = shlex.join([sys.executable, "-m", "kbuild", "build", str(project("dependent")), *CPU])
     script = f"""
         mount -t tmpfs -o size=4k tmpfs {disk}
-        for size in 4k 40k 100k 160k; do mount -o remount,size=$size {disk}; {build} --out {disk}/out; echo status=$?; done
+        for size in 4k 40k 100k 160k; do
+            mount -o remount,size=$size {disk}; {build} --out {disk}/out; echo status=$?
+        done
         mount -o remount,size=2g {disk}
         {build} --out {disk}/out && ls -A {disk}/out
     """

@@ -70,7 +70,10 @@ def test_failures_are_counted_and_named(run_tests):
 
 
 def test_known_failures_and_deselection(run_tests):
-    code = "def test_a(): pass\n@pytest.mark.parametrize('x', [1, 2])\ndef test_b(x): assert 0\ndef test_c(): assert 0"
+    code = (
+        "def test_a(): pass\n@pytest.mark.parametrize('x', [1, 2])\ndef test_b(x): assert 0\n"
+        "def test_c(): assert 0"
+    )
     settings = (
         'deselect = ["test_plain.py::test_c"]\n[[overrides]]\nselect = "cpu"\nknown-failures = ["test_b"]'
     )
@@ -92,7 +95,10 @@ def test_a_time_limit(run_tests):
 
 
 def test_a_command_of_the_projects_own(run_tests):
-    code = "import unittest\nclass T(unittest.TestCase):\n def test_a(self): pass\n def test_b(self): self.skipTest('')"
+    code = (
+        "import unittest\nclass T(unittest.TestCase):\n def test_a(self): pass\n"
+        " def test_b(self): self.skipTest('')"
+    )
     tested = run_tests(code, 'test-command = "python -m unittest discover -s tests -t ."')
     assert (tested["status"], tested["counts"]) == ("passed", {"passed": 1, "skipped": 1})
 
