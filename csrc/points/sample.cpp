@@ -110,11 +110,11 @@ class Sampler {
   std::vector<Visit> visits_;
 };
 
-// A level of the tree costs about as much as eight picks by brute force, so few picks want large leaves.
+// A level of the tree costs as much as 20 to 30 picks by brute force, so few picks want large leaves.
 int32_t leaf_size(Method method, int64_t length, int64_t picks, int64_t dims) {
   if (dims == 0 || method == Method::BruteForce) return INT32_MAX;
   if (method == Method::Tree) return kBlock;
-  return picks < 48 ? INT32_MAX : std::clamp<int64_t>(12 * length / picks, 256, INT32_MAX);
+  return picks < 96 ? INT32_MAX : std::clamp<int64_t>(12 * length / picks, 256, INT32_MAX);
 }
 
 }  // namespace

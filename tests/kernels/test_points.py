@@ -185,7 +185,7 @@ def test_search_of_a_cloud_in_itself(device, oracle):
 def test_sampling_methods_agree(device, oracle, kind, dims, dtype):
     for size in (700, 2100):
         points, lengths = ragged(cloud(kind, 4, size, dims, dtype=dtype), [size, 333, 1, 0], device)
-        check_sampling(oracle, points, lengths, 60, lengths // 2)
+        check_sampling(oracle, points, lengths, 100, lengths // 2)
 
 
 @pytest.mark.parametrize("kind", ["uniform", "lattice", "nonfinite"])

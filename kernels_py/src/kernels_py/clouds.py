@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from kernels_py.checks import ArgumentError, Dim, check_dtype, check_same_device, check_shape, check_values
+from kernels_py.folds import FLOATS
 
 # The last argument of the native search and sampling operators. Every method gives the same result.
 AUTOMATIC, BRUTE_FORCE, TREE = range(3)
-
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def check_count(k: Any) -> int:
@@ -37,7 +36,7 @@ def check_per_cloud(clouds: Tensor, clouds_name: str, **tensors: Tensor | None) 
 def check_clouds(clouds: Tensor, name: str, **per_cloud: Tensor | None) -> None:
     """Require floating `(N, P, D)` clouds, and check the tensors that have an entry for each."""
     check_shape(clouds, Dim("N"), Dim("P"), Dim("D"), name=name)
-    check_dtype(clouds, *_HALVES, torch.float32, torch.float64, name=name)
+    check_dtype(clouds, *FLOATS, name=name)
     check_per_cloud(clouds, name, **per_cloud)
 
 
@@ -53,11 +52,6 @@ def checked_lengths(caller: str, lengths: Tensor | None, clouds: Tensor) -> Tens
 def below(size: int, lengths: Tensor) -> Tensor:
     """`(N, size)`, true at the first `lengths[n]` places of each row."""
     return torch.arange(size, device=lengths.device) < lengths[:, None]
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """The tensor in the dtype in which its sums are formed."""
-    return tensor.float() if tensor.dtype in _HALVES else tensor
 
 
 def distances(a: Tensor, b: Tensor, norm: int) -> Tensor:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from kernels_py.backends import Backend, Operator
 from kernels_py.checks import Dim, check_dtype, check_same_device, check_shape, check_values
-from kernels_py.clouds import below, check_per_cloud, checked_lengths, widened
+from kernels_py.clouds import below, check_per_cloud, checked_lengths
+from kernels_py.folds import widened
 from kernels_py.library import NativeOp
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from kernels_py.backends import Backend, Operator
 from kernels_py.checks import ArgumentError, Dim, check_same_device, check_same_dtype, check_shape
-from kernels_py.clouds import AUTOMATIC, below, check_clouds, check_count, checked_lengths, distances, widened
+from kernels_py.clouds import AUTOMATIC, below, check_clouds, check_count, checked_lengths, distances
+from kernels_py.folds import widened
 from kernels_py.gather import gather_native, gather_reference, knn_gather, scatter_add
 from kernels_py.library import NativeOp
 

@@ -8,7 +8,8 @@ from torch._subclasses.fake_tensor import is_fake
 
 from kernels_py.backends import Backend, Operator
 from kernels_py.checks import ArgumentError, check_values
-from kernels_py.clouds import AUTOMATIC, below, check_clouds, check_count, checked_lengths, distances, widened
+from kernels_py.clouds import AUTOMATIC, below, check_clouds, check_count, checked_lengths, distances
+from kernels_py.folds import widened
 from kernels_py.gather import knn_gather
 from kernels_py.library import NativeOp
 
@@ -37,8 +38,10 @@ def sample_farthest_points(
         check_clouds(points, "points", lengths=lengths)
         draws = torch.randint(2**62, points.shape[:1], device=points.device)
         start_idxs = draws % (max(points.shape[1], 1) if lengths is None else lengths.clamp(min=1))
-    idx: Tensor = _sample(points.detach(), lengths, counts, start_idxs, most)
-    return knn_gather(points, idx[:, None]).squeeze(1), idx
+    idx: Tensor = _sample(
+        points.detach() if points.requires_grad else points, lengths, counts, start_idxs, most
+    )
+    return knn_gather(points, idx.unsqueeze(1)).squeeze(1), idx
 
 
 def _counts(k: int | Sequence[int] | Tensor, device: torch.device) -> tuple[Tensor | None, int]:
