@@ -1,5 +1,6 @@
 """`kbuild install`: the one thing that changes the user's environment."""
 
+import json
 from pathlib import Path
 
 import msgspec
@@ -10,6 +11,7 @@ from kbuild.errors import MachineError
 from kbuild.files import fingerprint
 from kbuild.job import dependency_folder
 from kbuild.packages import requirements
+from kbuild.packages.indexes import Indexes
 from kbuild.packages.installing import Supply, install_missing, uv_pip
 from kbuild.pipeline import Pipeline
 from kbuild.plan import make_plan
@@ -22,9 +24,10 @@ from kbuild.testing.installation import needed_by
 def _for_this_machine(
     source: Source, settings: Settings, environment: Environment, given: Settings
 ) -> Settings:
-    """The project's matrix gives way to the environment. Architectures default to the GPUs present."""
+    """The project's matrix gives way to the environment, and its architectures to the GPUs present."""
     has_gpu_code = any(name.endswith((".cu", ".hip")) for name in staging.list_tree(source, settings).files)
     archs = ";".join(sorted({gpu.arch for gpu in environment.gpus()})) if has_gpu_code else ""
+    chosen = [{"select": ["*"], "gpu-arch": given.gpu_arch or archs}] if given.gpu_arch or archs else []
     return msgspec.structs.replace(
         settings,
         env=environment.python,
@@ -36,7 +39,7 @@ def _for_this_machine(
         only=[],
         include=[],
         exclude=[],
-        gpu_arch=settings.gpu_arch or archs,
+        overrides=[*settings.overrides, *chosen],
     )
 
 
@@ -74,7 +77,7 @@ def install_prebuilt(index: str, project: str, settings: Settings, environment: 
 def install_wheel(wheel: Path, environment: Environment, supply: Supply) -> list[str]:
     name, version = wheel.name.split("-")[:2]
     if old := requirements.distributions(environment).get(requirements.name_of(name)):
-        if '"editable": true' in (old.read_text("direct_url.json") or "").replace('":true', '": true'):
+        if json.loads(old.read_text("direct_url.json") or "{}").get("dir_info", {}).get("editable"):
             progress.note(f"replacing the editable install of {name} {old.version}")
         elif (old.read_text("INSTALLER") or "").strip() == "conda":
             progress.note(f"replacing {name} {old.version}, which conda installed and still lists")
@@ -82,7 +85,9 @@ def install_wheel(wheel: Path, environment: Environment, supply: Supply) -> list
         wanted = [*needed_by(wheel, environment, for_tests=False), *supply.built_pins()]
         added = install_missing(wanted, environment, supply)
         try:
-            uv_pip("install", ["--no-deps", "--reinstall", wheel], environment.python, supply.indexes())
+            # By name, or `pip freeze` would list a path into the cache.
+            beside = Indexes(find_links=(wheel.parent.resolve().as_uri(),), no_index=True)
+            uv_pip("install", ["--no-deps", "--reinstall", f"{name}=={version}"], environment.python, beside)
         except process.CommandError as error:
             raise MachineError(f"Cannot install into {environment.prefix}:\n{error.output}") from error
     return [*added, f"{name}=={version}"]

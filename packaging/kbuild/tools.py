@@ -49,11 +49,16 @@ def exact_spec(name: str, version: str, build: str) -> str:
     return f"{name} =={version} {build}"
 
 
+def rattler_cache() -> Path:
+    """Laid out as rattler-build expects, so that the two share their downloads."""
+    return cache.cache_dir("downloads") / "rattler"
+
+
 def gateway(*, offline: bool) -> "rattler.Gateway":
     import rattler
 
     config = rattler.SourceConfig(cache_action="force-cache-only" if offline else "cache-or-fetch")
-    return rattler.Gateway(cache.cache_dir("downloads") / "repodata", default_config=config)
+    return rattler.Gateway(rattler_cache() / "repodata", default_config=config)
 
 
 def install_into(
@@ -80,7 +85,7 @@ def install_into(
         records = await rattler.solve(
             channels, specs, gateway=gateway(offline=offline), virtual_packages=present
         )
-        packages = cache.cache_dir("downloads") / "conda"
+        packages = rattler_cache() / "pkgs"
         await rattler.install(records, prefix, cache_dir=packages, show_progress=False)
 
     try:

@@ -28,7 +28,7 @@ def _variables(prefix: Path, given: Mapping[str, str]) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
         "CONDA_PKGS_DIRS": str(cache.cache_dir("downloads") / "conda-build"),
         "CONDA_REGISTER_ENVS": "false",
-        "RATTLER_CACHE_DIR": str(cache.cache_dir("downloads") / "rattler-build"),
+        "RATTLER_CACHE_DIR": str(tools.rattler_cache()),
         **given,
     }
 

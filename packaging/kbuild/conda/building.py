@@ -21,7 +21,7 @@ from kbuild.manifest import Artifact, Provenance
 from kbuild.packages import requirements
 from kbuild.packages.installing import Supply
 from kbuild.project import staging, switches
-from kbuild.secrets import redact, redact_variables
+from kbuild.secrets import redact_variables, redactor
 from kbuild.toolchain import archs as architectures
 from kbuild.toolchain.select import system_toolkit
 from kbuild.versions import load_versions
@@ -184,7 +184,7 @@ def build_package(job: Job) -> Built:
         torch=base.require_torch().version,
         toolchain=report.toolchain.summary(),
         variables=redact_variables(chosen),
-        flags={name: list(map(redact, flags)) for name, flags in report.record.flags.items()},
+        flags={name: list(map(redactor(chosen), flags)) for name, flags in report.record.flags.items()},
         pins={"conda": tools.installed_pins(Path(base.prefix))},
         notes=[*build.notes, *report.record.notes],
     )
