@@ -111,8 +111,7 @@ KP_INLINE auto block_distances(const T* point, int64_t dims, bool manhattan, con
 }
 
 // Calls body(cloud) for each cloud; size(cloud) is roughly its work in points. Small clouds share the
-// threads. One that would hold the others up runs alone, so that the parallel loops inside it get every
-// thread.
+// threads. One that would hold the others up runs alone, so that its inner loops get every thread.
 template <class Size, class Body>
 void for_each_cloud(int64_t count, const Size& size, const Body& body) {
   int64_t total = 0;

@@ -48,8 +48,8 @@ template <class T>
 KdTree<T>::KdTree(const T* points, int32_t length, int64_t dims, int32_t leaf_size)
     // An odd number of cache lines keeps the columns out of each other's cache sets.
     : dims_(dims), stride_(round_up(length, 32) + kBlock + 16), leaf_size_(leaf_size) {
-  // A node has either kFan children, or only leaves and more points than one. Pages beyond those used stay
-  // untouched.
+  // A node has either kFan children, or only leaves and more points than a leaf holds. Most of this
+  // bound is never touched, and so takes no memory.
   const int64_t most_nodes = length > leaf_size ? 1 + length / (kFan - 1) + length / leaf_size : 1;
   nodes_ = uninitialised<Node>(most_nodes);
   boxes_ = uninitialised<T>(most_nodes * dims * 2 * kFan);
@@ -126,8 +126,7 @@ void KdTree<T>::grow(Task task, std::vector<Task>* postponed) {
   }
 }
 
-// Writes the tight box of a range. It ignores NaN and stays finite, so that it bounds distances from
-// infinity.
+// Writes the tight box of a range. It ignores NaN and stays finite, to serve infinite queries too.
 template <class T>
 void KdTree<T>::measure(Range range, T* box) const {
   vectorized([&]<int kBytes>() KP_INLINE_LAMBDA {
@@ -153,8 +152,7 @@ void KdTree<T>::measure(Range range, T* box) const {
   });
 }
 
-// Moves a range into the other buffer in two parts, each still in index order. Returns where the second
-// starts.
+// Moves a range into the other buffer in two parts, each still in index order. Returns their border.
 template <class T>
 int32_t KdTree<T>::split(Range range, const T* box) {
   const auto half_side = [&](int64_t d) { return box[(2 * d + 1) * kFan] / 2 - box[2 * d * kFan] / 2; };

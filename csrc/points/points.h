@@ -22,8 +22,7 @@ struct Clouds {
   KP_INLINE int64_t length(int64_t n) const { return lengths ? lengths[n] : capacity; }
 };
 
-// Distances are not negative, so their bits order as they do. Every NaN is mapped to one value after
-// infinity.
+// Distances are not negative, so their bits order as they do. Every NaN becomes one value after infinity.
 template <class T>
 using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
 

@@ -375,6 +375,7 @@ BAD_ARGUMENTS = {
     "K": lambda p, n: kp.sample_farthest_points(p, K=[1, 2, 3]),
     "K must hold integers": lambda p, n: kp.sample_farthest_points(p, K=n.float()),
     "lengths": lambda p, n: kp.sample_farthest_points(p, n[:1]),
+    "lengths must be": lambda p, n: kp.sample_farthest_points(p, [4, 4]),
     "length.*outside": lambda p, n: kp.sample_farthest_points(p, n + 1),
     "start_idxs": lambda p, n: kp.sample_farthest_points(p, start_idxs=n[:1]),
 }

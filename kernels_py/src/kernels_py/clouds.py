@@ -15,13 +15,12 @@ AUTOMATIC, BRUTE_FORCE, TREE = range(3)
 
 def check_count(k: Any) -> int:
     """The argument `K` as an int."""
-    if not isinstance(k, (int, torch.SymInt)):
-        if not hasattr(k, "__index__"):
-            raise ArgumentError(f"K must be an integer, got {type(k).__name__}")
-        k = operator.index(k)
-    if k < 0:
-        raise ArgumentError(f"K must not be negative, got {k}")
-    return k  # type: ignore[return-value]
+    if not isinstance(k, (int, torch.SymInt)) and not hasattr(k, "__index__"):
+        raise ArgumentError(f"K must be an integer, got {type(k).__name__}")
+    count: int = k if isinstance(k, (int, torch.SymInt)) else operator.index(k)  # type: ignore[assignment]
+    if count < 0:
+        raise ArgumentError(f"K must not be negative, got {count}")
+    return count
 
 
 def check_per_cloud(clouds: Tensor, clouds_name: str, **tensors: Tensor | None) -> None:

@@ -98,7 +98,7 @@ def _search_reference(
     queries = below(p1.shape[1], checked_lengths(operator, clouds[2], p1))
     targets = below(p2.shape[1], checked_lengths(operator, clouds[3], p2))[:, None]
     chunks = []
-    for chunk in p1.detach().split(max(1, _CHUNK_PAIRS // max(1, targets.numel())), dim=1):
+    for chunk in torch.split(p1.detach(), max(1, _CHUNK_PAIRS // max(1, targets.numel())), dim=1):
         listed = first(distances(chunk[:, :, None], p2.detach()[:, None], norm), targets)[..., :k]
         chunks.append(torch.cat([listed, listed.new_full((*listed.shape[:2], k - listed.shape[2]), -1)], 2))
     idx = torch.where(queries[..., None], torch.cat(chunks, 1), -1)

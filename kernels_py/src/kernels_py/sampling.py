@@ -30,6 +30,8 @@ def sample_farthest_points(
     """
     if not isinstance(points, Tensor):
         raise ArgumentError(f"points must be a tensor, got {type(points).__name__}")
+    if lengths is not None and not isinstance(lengths, Tensor):
+        raise ArgumentError(f"lengths must be an int64 tensor or None, got {type(lengths).__name__}")
     counts, most = _counts(K, points.device)
     if lengths is not None:
         lengths = lengths.long() if lengths.dtype == torch.int32 else lengths
