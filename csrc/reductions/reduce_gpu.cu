@@ -13,6 +13,7 @@ constexpr int kThreads = 256;
 constexpr int kBatch = 8;  // loads that a thread has in flight
 // Enough to fill the largest GPUs several times. It is fixed, so that the order of additions is too.
 constexpr int64_t kWantedThreads = 1 << 20;
+constexpr int64_t kMaxChunks = 65535;  // the limit of a grid's second axis
 
 struct Layout {
   Axis axis;
@@ -26,10 +27,9 @@ struct Layout {
 };
 
 Layout lay_out(Axis axis, int64_t max_chunks) {
-  // Few wide columns still give whole 32-byte sectors when they are taken 8 at a time.
-  const int width = axis.inner <= 32                                              ? axis.inner
-                    : axis.columns() * 8 >= kWantedThreads / 64 || max_chunks > 1 ? 32
-                                                                                  : 8;
+  // With few columns and no chunks, narrower units give more threads. Eight still fill a 32-byte sector.
+  const bool starved = axis.columns() < 2048 && max_chunks <= 1;
+  const int width = axis.inner <= 32 ? axis.inner : starved ? 8 : 32;
   int parts = 1;
   while (width * parts * 2 <= kThreads && parts * kBatch < axis.length) {
     // Once a wave reads contiguous memory, more parts only lengthen the final exchange.
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kThreads,
 template <class Monoid, class T, class Out>
 void reduce(Monoid monoid, Axis axis, const T* input, Out* output, Workspace& workspace, Stream stream) {
   using Value = typename Monoid::Value;
-  const int64_t wanted = lay_out(axis, 65535).chunks;
+  const int64_t wanted = lay_out(axis, kMaxChunks).chunks;
   const auto partials = workspace.take_up_to<Value>(0, wanted > 1 ? wanted * axis.columns() : 0);
   if (workspace.measuring()) return;
 
@@ -138,8 +138,8 @@ void reduce(Monoid monoid, Axis axis, const T* input, Out* output, Workspace& wo
     const int64_t blocks = lesser(layout.blocks(), 4 * kWantedThreads / kThreads);
     return gpu::Grid{dim3(blocks, layout.chunks), kThreads};
   };
-  const Layout first = lay_out(
-      axis, wanted > 1 && partials.count < wanted * axis.columns() ? partials.count / axis.columns() : 65535);
+  const bool capped = wanted > 1 && partials.count < wanted * axis.columns();
+  const Layout first = lay_out(axis, capped ? partials.count / axis.columns() : kMaxChunks);
   gpu::launch(reduce_columns<Monoid, T, true, Out>, grid(first), stream, monoid, first, input, partials.data,
               output);
   if (first.chunks == 1) return;

@@ -295,7 +295,7 @@ __global__ void __launch_bounds__(kThreads)
 template <class Array>
 void scan(Array array, Axis axis, bool reverse, Workspace& workspace, Stream stream) {
   using Value = typename Array::Value;
-  if (axis.inner == 1) {
+  if (axis.inner == 1 || axis.length == 1) {
     Post<Value>* posts = take_posts<Value>(axis.size(), workspace);
     if (!workspace.measuring()) launch_rows(array, axis.size(), axis.length, reverse, posts, stream);
     return;

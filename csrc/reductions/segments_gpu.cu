@@ -1,10 +1,9 @@
 // Segment reductions and the CSR product, balanced by elements.
 //
-// The merged sequence of rows and end marks (see Split) is cut into
-// tiles of equal length, one a block, so neither a huge segment nor a million empty ones can load
-// one block more than another. A block reduces the segments that lie within its tile, and leaves
-// the two that cross its edges to `finish_crossing_segments`. The order of every addition follows
-// from the offsets alone, so results repeat bit for bit.
+// The merged sequence of rows and end marks (see Split) is cut into tiles of equal length, one to a block, so
+// neither a huge segment nor a million empty ones can load one block more than another. A block reduces the
+// segments that lie within its tile, and leaves the two that cross its edges to `finish_crossing_segments`.
+// The order of every addition follows from the offsets alone, so results repeat bit for bit.
 #include "reductions/block_scan.cuh"
 #include "reductions/search.cuh"
 #include "reductions/segments.h"

@@ -238,6 +238,16 @@ def test_bad_arguments(device, backend, data, offsets, mode, message):
         kp.segment_reduce(data.to(device), offsets.to(device), mode)
 
 
+@pytest.mark.skipif(bool(torch.version.hip), reason="ROCm has no CUB")
+def test_small_sums_are_left_to_cub(gpu):
+    with kp.accelerators(["native", "cub"]):
+        assert (
+            kp.segment_reduce(torch.ones(5000, device=gpu), torch.tensor([0, 5000], device=gpu)).item()
+            == 5000
+        )
+    assert kp.last_dispatch().backend == "cub"
+
+
 def test_more_than_2_to_the_31_rows(gpu, forced):
     rows = 2**31 + 1001
     data = torch.ones(rows, dtype=torch.uint8, device=gpu)

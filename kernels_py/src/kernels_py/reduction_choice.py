@@ -41,7 +41,7 @@ def fastest_on_gpu(
         saturates = length > 2**19
     elif has_cub:
         # CUB gives each row a block, which suits rows that are neither many and short nor few and long.
-        shortest = 0 if columns <= 2**9 else 2**10
+        shortest = 0 if columns <= 2**9 else 2**10 if fold in (SUM, PROD) else 2**12
         return "cub" if shortest < length <= (2**14 if columns <= 2**6 else 2**15) else "native"
     else:
         saturates = columns > 2**11 and length > 2**7
