@@ -87,6 +87,10 @@ def test_a_run_that_proves_nothing_is_not_called_tested(run_tests, code, status)
     assert run_tests(code)["status"] == status
 
 
+def test_warnings_as_errors_do_not_trip_on_kbuild(run_tests):
+    assert run_tests("def test_a(): pass", 'test-args = ["-W", "error"]')["counts"] == {"passed": 1}
+
+
 def test_a_time_limit(run_tests):
     assert (
         "stopped after 1 s"

@@ -58,7 +58,8 @@ def gpu():
         pytest.skip("there is no GPU")
     if kernels_py.ACCELERATOR == "cpu":
         pytest.skip("this is the CPU wheel")
-    return torch.device("cuda", torch.cuda.current_device())
+    yield torch.device("cuda", torch.cuda.current_device())
+    torch.cuda.empty_cache()  # Parallel workers share the card, and some tests take tens of gigabytes.
 
 
 @pytest.fixture

@@ -2,6 +2,8 @@
 
 It says where the project's packages were imported from, whether a GPU was used and, as a pytest
 plugin, how the tests ended. It also applies the `deselect` and `known-failures` settings.
+
+PYTEST_DONT_REWRITE: it is imported before pytest, whose warning of that a project may treat as an error.
 """
 
 from __future__ import annotations

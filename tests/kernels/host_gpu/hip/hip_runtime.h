@@ -148,6 +148,8 @@ T atomicAdd(T* address, T value) {
 
 #define __popc __builtin_popcount
 #define __popcll __builtin_popcountll
+#define __clz __builtin_clz
+#define __clzll __builtin_clzll
 #define __ffs __builtin_ffs
 #define __ffsll __builtin_ffsll
 #define __umul64hi(a, b) uint64_t((static_cast<unsigned __int128>(a) * (b)) >> 64)
