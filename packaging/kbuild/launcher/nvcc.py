@@ -82,9 +82,9 @@ def compile_cuda(shop: Workshop, host: str) -> Compiled:
                 ["sh", "-c", phase], memory=context.memory_for(shop.portable.call), urgency=max(sizes)
             )
             if written := re.search(r'cicc.* -o "([^"/]+\.ptx)"', phase):
-                # -lineinfo names each file by its full path.
+                # -lineinfo names each file by its full path, and ptxas adds the date of any that it finds.
                 ptx = shop.folder / written[1]
-                ptx.write_bytes(ptx.read_bytes().replace(os.fsencode(f'"{shop.folder}/'), b'"'))
+                ptx.write_bytes(ptx.read_bytes().replace(os.fsencode(f'"{shop.folder}/'), b'"kbuild/'))
         return warnings
 
     with ThreadPoolExecutor(context.slots.jobs) as pool:
