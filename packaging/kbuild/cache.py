@@ -23,7 +23,7 @@ def cache_dir(section: str) -> Path:
     """One of `environments`, `tools`, `downloads`, `sources`, `stages`, `scratch`, `objects`, `headers`."""
     folder = cache_root() / section
     folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    return folder.resolve()  # What is installed there keeps this path, so it must not pass through a link.
 
 
 @contextmanager

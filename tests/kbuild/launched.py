@@ -1,6 +1,5 @@
 """Runs shell commands through a real launcher, against a stand-in for torch that compiles in a moment."""
 
-import ctypes
 import itertools
 import shutil
 import subprocess
@@ -109,7 +108,9 @@ class Bench:
         each = f'for file in *.cpp; do $CXX $FLAGS {flags} -c "$PWD/$file" -o $file.o; done'
         self.launcher = self.run(f"{each}; $CXX {flags} -shared *.cpp.o -o library.so", **options)
         copy = shutil.copy(self.source / "library.so", self.folder / f"loaded{next(self._numbers)}.so")
-        return ctypes.CDLL(copy).answer()
+        # In another process: loading a -ffast-math library changes this one's floating point for good.
+        call = "import ctypes, sys; print(ctypes.CDLL(sys.argv[1]).answer())"
+        return int(subprocess.check_output([sys.executable, "-I", "-S", "-c", call, copy]))
 
     def by_clang(self, name):
         return b"clang version" in (self.source / f"{name}.o").read_bytes()

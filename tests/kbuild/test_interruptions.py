@@ -100,14 +100,18 @@ def test_a_full_disk_costs_only_that_run(project, tmp_path):
         pytest.skip("this kernel does not let a user mount a small disk")
     disk = tmp_path / "disk"
     disk.mkdir()
-    build = shlex.join([sys.executable, "-m", "kbuild", "build", str(project("dependent")), *CPU])
+    dependent = project("dependent")
+    # The disk fills once the build is under way, past the check that comes first.
+    edit(dependent / "setup.py", "setup(\n", "import os\nos.system(os.environ['FILL'])\nsetup(\n")
+    build = shlex.join([sys.executable, "-m", "kbuild", "build", str(dependent), *CPU, "--no-fast"])
     script = f"""
-        mount -t tmpfs -o size=4k tmpfs {disk}
-        for size in 4k 40k 100k 160k; do
-            mount -o remount,size=$size {disk}; {build} --out {disk}/out; echo status=$?
+        mount -t tmpfs -o size=4g tmpfs {disk}
+        for room in 0 16 48; do
+            export FILL='mount -o remount,size=$(($(df -k --output=used {disk} | tail -1) + '$room'))k {disk}'
+            {build} --out {disk}/out || echo stopped
+            mount -o remount,size=4g {disk}
         done
-        mount -o remount,size=2g {disk}
-        {build} --out {disk}/out && ls -A {disk}/out
+        FILL=true {build} --out {disk}/out && ls -A {disk}/out
     """
     variables = {
         **os.environ,
@@ -118,7 +122,7 @@ def test_a_full_disk_costs_only_that_run(project, tmp_path):
         [*private_mounts, "sh", "-c", script], env=variables, capture_output=True, text=True, check=False
     )
     assert result.returncode == 0, result.stderr
-    assert "status=3" in result.stdout and "No space left" in result.stderr
+    assert "stopped" in result.stdout and "No space left" in result.stderr
     assert "Traceback" not in result.stderr and ".partial" not in result.stdout
 
 

@@ -67,6 +67,7 @@ def build_wheel(job: Job) -> Built:
         proof.check_native_code(job, folder, binaries, launcher.made)
         private: list[str | Path] = [
             cache.cache_root(),
+            *map(cache.cache_dir, ("tools", "environments", "stages", "scratch")),
             base.prefix,
             torch.root,
             *([toolchain.gpu.home] if toolchain.gpu else []),
