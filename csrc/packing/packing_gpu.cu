@@ -83,16 +83,20 @@ struct UnpadSource {
 };
 
 template <bool kPads>
+KP_DEVICE void check_segment(const Batch& batch, int64_t start, int64_t end) {
+  KP_DEVICE_CHECK(batch.is_ordered(start, end),
+                  kPads ? "packed_to_padded: first_idxs must be non-decreasing and within the packed rows"
+                        : "padded_to_packed: first_idxs must be non-decreasing and within the packed rows");
+  KP_DEVICE_CHECK(
+      batch.fits(end - start),
+      kPads ? "packed_to_padded: a segment has more rows than room; pass truncate=True to drop the rest"
+            : "padded_to_packed: a segment has more rows than room; pass truncate=True to drop the rest");
+}
+
+template <bool kPads>
 KP_DEVICE void check_starts(const Batch& batch) {
   for (int64_t i = grid_thread(); i < batch.segments; i += grid_threads()) {
-    const int64_t start = batch.starts[i], end = batch.end_of(i);
-    KP_DEVICE_CHECK(batch.is_ordered(start, end),
-                    kPads ? "packed_to_padded: first_idxs must be non-decreasing and within the packed rows"
-                          : "padded_to_packed: first_idxs must be non-decreasing and within the packed rows");
-    KP_DEVICE_CHECK(
-        batch.fits(end - start),
-        kPads ? "packed_to_padded: a segment has more rows than room; pass truncate=True to drop the rest"
-              : "padded_to_packed: a segment has more rows than room; pass truncate=True to drop the rest");
+    check_segment<kPads>(batch, batch.starts[i], batch.end_of(i));
   }
 }
 
@@ -174,6 +178,38 @@ __global__ __launch_bounds__(kThreads) void walk(PadSource source, const Unit* _
   check_starts<kPads>(batch);
 }
 
+constexpr int kSegmentUnits = 4;  // for each thread; 8 to 24 were no faster on an H100
+
+// For long, mostly full segments of unaligned rows: a block takes a tile of one padded segment, so it needs
+// two starts and no search. Like walk(), it cannot unpack truncated rows.
+template <class Unit, bool kPads>
+__global__ __launch_bounds__(kThreads) void by_segment(Batch batch, int64_t row_units,
+                                                       const Unit* __restrict__ input,
+                                                       Unit* __restrict__ output) {
+  constexpr int kUnits = kSegmentUnits, kTile = kThreads * kUnits;
+  const int64_t start = batch.starts[blockIdx.y], end = batch.end_of(blockIdx.y);
+  check_segment<kPads>(batch, start, end);
+  const int64_t room = batch.max_size * row_units, tile = int64_t{blockIdx.x} * kTile;
+  const int64_t packed = start * row_units + tile + threadIdx.x,
+                padded = blockIdx.y * room + tile + threadIdx.x;
+  const int loads =
+      lesser<int64_t>(greater<int64_t>(lesser(end - start, batch.max_size) * row_units - tile, 0), kTile) -
+      threadIdx.x;
+  const int stores = kPads ? lesser<int64_t>(room - tile, kTile) - threadIdx.x : loads;
+  const Unit* from = input + (kPads ? packed : padded);
+  Unit* to = output + (kPads ? padded : packed);
+  Unit units[kUnits];
+#pragma unroll
+  for (int u = 0; u < kUnits; ++u) units[u] = u * kThreads < loads ? from[u * kThreads] : Unit{};
+#pragma unroll
+  for (int u = 0; u < kUnits; ++u) {
+    if (u * kThreads < stores) to[u * kThreads] = units[u];
+  }
+  if (!kPads && blockIdx.y == 0) {
+    for (int64_t i = grid_thread(); i < start * row_units; i += grid_threads()) output[i] = Unit{};
+  }
+}
+
 template <class Unit, bool kPads>
 void move_units(const Batch& batch, const void* input, void* output, Stream stream) {
   const int64_t row_units = batch.row_bytes / sizeof(Unit), padded_rows = batch.segments * batch.max_size;
@@ -193,6 +229,14 @@ void move_units(const Batch& batch, const void* input, void* output, Stream stre
   if (pays && (kPads || (mostly_full && !batch.truncate))) {
     return launch(walk<Unit, kPads>, grid(padded_rows * row_units, kWalkUnits<Unit>), stream, padding, from,
                   to);
+  }
+  if constexpr (sizeof(Unit) == 4) {
+    const int64_t per_segment = ceil_div(batch.max_size * row_units, kThreads * kSegmentUnits);
+    const bool fits_grid = batch.segments <= 65535 && per_segment < 1 << 22;
+    if (mostly_full && fits_grid && (kPads ? segment_bytes >= 256 << 10 : !batch.truncate)) {
+      const Grid by_tile{dim3(per_segment, batch.segments), kThreads};
+      return launch(by_segment<Unit, kPads>, by_tile, stream, batch, row_units, from, to);
+    }
   }
   const Grid tiles = grid(total, kChunksPerThread * kChunkBytes / sizeof(Unit));
   if constexpr (kPads) {
