@@ -119,6 +119,22 @@ def test_gather_example(device, backend):
     assert kp.knn_gather(x, idx, torch.tensor([2], device=device)).flatten().tolist() == [20, 10, 0, 0, 40, 0]
 
 
+def test_gather_takes_int32_indices_and_lengths(device, backend):
+    x = torch.tensor([[[10.0], [20.0], [30.0]]], device=device, requires_grad=True)
+    idx, lengths = (torch.tensor(v, dtype=torch.int32, device=device) for v in ([[[2, -1, 0]]], [2]))
+    gathered = kp.knn_gather(x, idx, lengths)
+    assert gathered.flatten().tolist() == [30, 0, 0]
+    assert torch.autograd.grad(gathered.sum(), x)[0].flatten().tolist() == [0, 0, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64])
+def test_sampling_integer_points(device, backend, dtype):
+    points = torch.tensor([[[3], [0], [200], [90]]], dtype=dtype, device=device)
+    picked, idx = kp.sample_farthest_points(points, K=3)
+    assert (picked.dtype, picked.flatten().tolist(), idx.tolist()) == (dtype, [3, 200, 90], [[0, 2, 3]])
+    assert kp.sample_farthest_points(points, K=1, random_start_point=True)[0].dtype == dtype
+
+
 def test_sampling_examples(device, backend):
     points = line(device, 0, 1, 4, 10, 6).expand(3, -1, -1)
     lengths = torch.tensor([5, 2, 0], device=device)

@@ -23,6 +23,11 @@ def check_count(k: Any) -> int:
     return count
 
 
+def as_int64(values: Any) -> Any:
+    """An int32 tensor as int64, where PyTorch3D takes both. Anything else is left for the checks."""
+    return values.long() if isinstance(values, Tensor) and values.dtype == torch.int32 else values
+
+
 def check_per_cloud(clouds: Tensor, clouds_name: str, **tensors: Tensor | None) -> None:
     """Require each tensor to be None, or int64 with one entry for each of the clouds, on their device."""
     for name, values in tensors.items():

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kernels_py.backends import Backend, Operator
 from kernels_py.checks import Dim, check_dtype, check_same_device, check_shape, check_values
-from kernels_py.clouds import below, check_per_cloud, checked_lengths
+from kernels_py.clouds import as_int64, below, check_per_cloud, checked_lengths
 from kernels_py.folds import widened
 from kernels_py.library import NativeOp
 
@@ -17,7 +17,7 @@ def knn_gather(x: Tensor, idx: Tensor, lengths: Tensor | None = None) -> Tensor:
 
     A slot is zero if its index is -1, or if its number `k` is not below `lengths[n]`, which defaults to `M`.
     """
-    gathered: Tensor = _gather(x, idx, lengths)
+    gathered: Tensor = _gather(x, as_int64(idx), as_int64(lengths))
     return gathered
 
 

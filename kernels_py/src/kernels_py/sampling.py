@@ -8,7 +8,15 @@ from torch._subclasses.fake_tensor import is_fake
 
 from kernels_py.backends import Backend, Operator
 from kernels_py.checks import ArgumentError, check_values
-from kernels_py.clouds import AUTOMATIC, below, check_clouds, check_count, checked_lengths, distances
+from kernels_py.clouds import (
+    AUTOMATIC,
+    as_int64,
+    below,
+    check_clouds,
+    check_count,
+    checked_lengths,
+    distances,
+)
 from kernels_py.folds import widened
 from kernels_py.gather import knn_gather
 from kernels_py.library import NativeOp
@@ -34,15 +42,16 @@ def sample_farthest_points(
         raise ArgumentError(f"lengths must be an int64 tensor or None, got {type(lengths).__name__}")
     counts, most = _counts(K, points.device)
     if lengths is not None:
-        lengths = lengths.long() if lengths.dtype == torch.int32 else lengths
+        lengths = as_int64(lengths)
         _check_lengths_on_host(points, lengths)
+    coordinates = points.detach() if points.requires_grad else points
+    if not (points.is_floating_point() or points.is_complex()):
+        coordinates = points.float()  # as in PyTorch3D, so that the picks are the same
     if random_start_point and start_idxs is None:
-        check_clouds(points, "points", lengths=lengths)
+        check_clouds(coordinates, "points", lengths=lengths)
         draws = torch.randint(2**62, points.shape[:1], device=points.device)
         start_idxs = draws % (max(points.shape[1], 1) if lengths is None else lengths.clamp(min=1))
-    idx: Tensor = _sample(
-        points.detach() if points.requires_grad else points, lengths, counts, start_idxs, most
-    )
+    idx: Tensor = _sample(coordinates, lengths, counts, start_idxs, most)
     return knn_gather(points, idx.unsqueeze(1)).squeeze(1), idx
 
 
