@@ -76,7 +76,7 @@ def backend_styles(series: Series) -> dict[str, str]:
     roles = {each.backend: each.role for case in series.run.cases for each in case.timed()}
     ours = [name for name, role in roles.items() if role == "ours"]
     others = [name for name in roles if name not in ours]
-    return {name: f"ours{index % 2}" for index, name in enumerate(ours)} | {
+    return {name: f"ours{index % 3}" for index, name in enumerate(ours)} | {
         name: f"peer{index % PEER_COLOURS}" for index, name in enumerate(others)
     }
 
