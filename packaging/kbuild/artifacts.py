@@ -109,7 +109,7 @@ def _serves(record: Record, folder: Path, target: Target) -> bool:
         return True  # Installing it reports that.
     declared = map(
         requirements.parse,
-        map(str, read_metadata(folder / record.artifact.file).get_all("Requires-Dist", [])),
+        requirements.declared_in(read_metadata(folder / record.artifact.file)),
     )
     ranges = [each.specifier for each in declared if each.name.lower() == "torch" and not each.marker]
     return all(specifier.contains(target.torch, prereleases=True) for specifier in ranges)

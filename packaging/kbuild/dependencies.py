@@ -9,7 +9,7 @@ from kbuild.wheel import contents
 
 def run_requirements(wheel: Path) -> list[str]:
     """Those that it declares, and the well-known torch packages that it imports without declaring."""
-    declared = [str(text) for text in contents.read_metadata(wheel).get_all("Requires-Dist", [])]
+    declared = requirements.declared_in(contents.read_metadata(wheel))
     return declared + undeclared(contents.imported_on_load(wheel), declared)
 
 

@@ -32,7 +32,7 @@ def starting_settings(source: Source) -> str:
         {python for name in torches for python in releases[name].pythons if python[-1] != "t"}, key=numbers
     )
     accels = ["cpu"]
-    if any(name.endswith((".cu", ".hip")) for name in files):
+    if declared.has_gpu_sources(files):
         accels += sorted({releases[name].default for name in torches})
     lines = [
         "# `kbuild plan` lists the targets. Those that torch never shipped are skipped.",

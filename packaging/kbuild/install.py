@@ -16,6 +16,7 @@ from kbuild.packages.installing import Supply, install_missing, uv_pip
 from kbuild.pipeline import Pipeline
 from kbuild.plan import make_plan
 from kbuild.project import staging
+from kbuild.project.declared import has_gpu_sources
 from kbuild.project.source import Source
 from kbuild.settings import Settings
 from kbuild.testing.installation import needed_by
@@ -25,7 +26,7 @@ def _for_this_machine(
     source: Source, settings: Settings, environment: Environment, given: Settings
 ) -> Settings:
     """The project's matrix gives way to the environment, and its architectures to the GPUs present."""
-    has_gpu_code = any(name.endswith((".cu", ".hip")) for name in staging.list_tree(source, settings).files)
+    has_gpu_code = has_gpu_sources(staging.list_tree(source, settings).files)
     archs = ";".join(sorted({gpu.arch for gpu in environment.gpus()})) if has_gpu_code else ""
     chosen = [{"select": ["*"], "gpu-arch": given.gpu_arch or archs}] if given.gpu_arch or archs else []
     return msgspec.structs.replace(

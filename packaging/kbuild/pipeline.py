@@ -342,9 +342,9 @@ def _packages_in(folder: Path) -> list[Path]:
 
 
 def _package_name(path: Path) -> str:
-    return requirements.name_of(
-        path.name.split("-")[0] if path.suffix == ".whl" else path.name.rsplit("-", 2)[0]
-    )
+    if path.suffix == ".whl":
+        return requirements.wheel_name(path)
+    return requirements.name_of(path.name.rsplit("-", 2)[0])
 
 
 def _collect(package: Path, folder: Path) -> None:

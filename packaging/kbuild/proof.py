@@ -12,9 +12,9 @@ from kbuild.errors import KbuildError, NotApplicableError
 from kbuild.explain import explain_log
 from kbuild.findings import Finding, errors_in
 from kbuild.job import Job
+from kbuild.project import declared
 from kbuild.target import minor, numbers
 
-_GPU_SOURCES = (".cu", ".hip")
 # What each Python release took from old build scripts, and the last release without the problem.
 _OUTGROWN = {
     r"KeyError: '__version__'|NameError: name '__version__'": "3.12",  # exec() into locals(), PEP 667.
@@ -38,7 +38,7 @@ def check_native_code(
         return KbuildError(message, findings=[problem], log=job.log)
 
     kind = job.target.accelerator.kind
-    has_gpu_sources = any(name.endswith(_GPU_SOURCES) for name in job.tree.files)
+    has_gpu_sources = declared.has_gpu_sources(job.tree.files)
     if not binaries:
         if kind == "cpu" and has_gpu_sources:
             raise NotApplicableError("the project builds native code only for GPUs")

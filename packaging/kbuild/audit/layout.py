@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from kbuild.audit.package import Package, some
 from kbuild.binary.libraries import supplier
 from kbuild.findings import Finding
+from kbuild.project.declared import has_gpu_sources
 
 _NATIVE_IMPORT = re.compile(r"^(?:from \S+ import .*|(?:from|import) \S*)\b(_C|_ext)\b", re.MULTILINE)
 
@@ -99,7 +100,7 @@ def _check_built(package: Package) -> Iterator[Finding]:
             f"It is labelled {package.accel}, but has no native code",
             "warning" if package.format == "conda" else "error",
         )
-    elif any(name.endswith((".cu", ".hip")) for name in package.files):
+    elif has_gpu_sources(package.files):
         yield package.finding(
             "extension-not-built",
             "It holds GPU sources but no binary, so it compiles at run time or not at all",

@@ -98,7 +98,7 @@ class _Build:
         variables |= chosen | {"CONDA_OVERRIDE_CUDA": job.target.accelerator.version}
         own = self.own_recipe(root, variables)
         if not own:
-            declared = [*map(str, metadata.get_all("Requires-Dist", [])), *settings.run_requires]
+            declared = [*requirements.declared_in(metadata), *settings.run_requires]
             needs = requirements.applying(declared, base)
             text = recipe.generate(
                 job.target, metadata, project, root, build_needs, needs, conda_cuda=self.conda_cuda
@@ -166,7 +166,7 @@ def build_package(job: Job) -> Built:
         files = {str(path.relative_to(site)) for path in site.rglob("*.py")}
         imported = contents.imports_reached(files, lambda name: (site / name).read_bytes())
     path, report = local / main.parent.name / main.name, reports[0]
-    declared = [*map(str, metadata.get_all("Requires-Dist", [])), *job.settings.run_requires]
+    declared = [*requirements.declared_in(metadata), *job.settings.run_requires]
     for note in build.notes:
         progress.note(note)
     artifact = Artifact(

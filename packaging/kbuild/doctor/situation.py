@@ -19,7 +19,7 @@ from kbuild.catalogue import finding
 from kbuild.environment import Environment, Gpu
 from kbuild.errors import KbuildError
 from kbuild.findings import Finding, Severity
-from kbuild.project.declared import script_text
+from kbuild.project.declared import has_gpu_sources, script_text
 from kbuild.settings import Settings
 from kbuild.target import numbers
 
@@ -130,7 +130,7 @@ class Situation:
         if not self.project:
             return False
         for count, (_, folders, files) in enumerate(os.walk(self.project)):
-            if any(name.endswith((".cu", ".hip")) for name in files):
+            if has_gpu_sources(files):
                 return True
             folders[:] = [
                 name for name in folders if count < _MAX_FOLDERS and not _SKIPPED_FOLDERS.fullmatch(name)

@@ -2,6 +2,8 @@
 
 import importlib.metadata
 from collections.abc import Iterable
+from email.message import Message
+from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -20,6 +22,14 @@ def parse(text: str) -> Requirement:
 
 def name_of(text: str) -> str:
     return canonicalize_name(parse(text).name)
+
+
+def wheel_name(wheel: Path) -> str:
+    return name_of(wheel.name.split("-")[0])
+
+
+def declared_in(metadata: Message) -> list[str]:
+    return [str(text) for text in metadata.get_all("Requires-Dist", [])]
 
 
 def applying(requirements: Iterable[str], environment: Environment, extra: str = "") -> list[str]:

@@ -1,6 +1,7 @@
 """What a project says of itself, read without running it."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,10 @@ class BuildSystem(msgspec.Struct, frozen=True, rename="kebab"):
     requires: list[str] = msgspec.field(default_factory=lambda: ["setuptools"])
     build_backend: str = "setuptools.build_meta:__legacy__"
     backend_path: list[str] = []
+
+
+def has_gpu_sources(files: Iterable[str]) -> bool:
+    return any(name.endswith((".cu", ".hip")) for name in files)
 
 
 def _pyproject(project: Path) -> dict[str, Any]:

@@ -116,7 +116,7 @@ class _Index:
 
     def download_extensions(self, wheel: Path, folder: Path) -> None:
         """Those that `wheel` needs, and those that they need, as far as this index has them."""
-        seen, pending = {requirements.name_of(wheel.name.split("-")[0])}, [wheel]
+        seen, pending = {requirements.wheel_name(wheel)}, [wheel]
         while pending:
             for wanted in self._lacking(pending.pop()):
                 if (name := canonicalize_name(wanted.name)) in seen:

@@ -53,7 +53,7 @@ def needed_by(wheel: Path, environment: Environment, *, for_tests: bool) -> list
     extras = ("", *TEST_GROUPS) if for_tests else ("",)
     found = (text for extra in extras for text in requirements.applying(needed, environment, extra))
     # A test extra may name the project itself, for its other extras.
-    own = requirements.name_of(wheel.name.split("-")[0])
+    own = requirements.wheel_name(wheel)
     listed = list(dict.fromkeys(found))
     for text in [text for text in listed if requirements.name_of(text) == own]:
         listed += [

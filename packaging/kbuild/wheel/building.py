@@ -95,7 +95,7 @@ def build_wheel(job: Job) -> Built:
         progress.note(note)
     artifact = Artifact(
         file=path.name,
-        name=wheel_name(path),
+        name=requirements.wheel_name(path),
         version=path.name.split("-")[1],
         sha256=sha256(path),
         size=path.stat().st_size,
@@ -116,10 +116,6 @@ def build_wheel(job: Job) -> Built:
     return Built(
         artifact=artifact, provenance=provenance, torch=torch, needs=dependencies.run_requirements(path)
     )
-
-
-def wheel_name(path: Path) -> str:
-    return requirements.name_of(path.name.split("-")[0])
 
 
 def _python_tags(job: Job, tags: list[tuple[str, str]], has_modules: bool) -> list[tuple[str, str]]:
