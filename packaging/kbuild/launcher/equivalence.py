@@ -1,14 +1,14 @@
 """When clang may stand in for GCC: the flags and the code that the two would treat differently."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
-from itertools import pairwise
 from pathlib import Path
 
 from kbuild.binary.elf import is_elf, open_elf
 from kbuild.launcher.call import Call
 from kbuild.launcher.context import Context
+from kbuild.launcher.evaluation import depends_on_order
 from kbuild.launcher.unit import Piece, text_of
 
 _SAME_IN_BOTH = re.compile(
@@ -29,17 +29,6 @@ _ASKS_WHICH_COMPILER = re.compile(
     # Choosing only which warnings to silence changes nothing.
     rb"(?!(\s*#\s*pragma\s+\w+\s+diagnostic.*\n)*\s*#\s*endif)",
     re.MULTILINE,
-)
-_TEXT = re.compile(rb'\n#.*|"(?:[^"\\\n]|\\.)*"')
-_BRACED_LIST = re.compile(rb"(?<=[(,])\s*\{([^;{}]*)\}")
-_CHANGED = re.compile(
-    rb"\bmove\s*\(\s*(\w+)\s*\)|(\w+)\s*(?:\+\+|--)|(?:\+\+|--)\s*(\w+)|(\w+)\s*\.\w+_\s*\("
-)
-# Calls that give something else each time: by their name, or because no argument could decide the result.
-_STATEFUL = re.compile(
-    rb"\b\w*(?:[rR]and|[nN]ext|pop|[rR]ead(?!er)|uniform|normal_|bernoulli|multinomial)\w*\s*\("
-    rb"|(?<![\w.>:~])(?!operator|void|int|float|double|bool|size_t|scalar_t)[a-z_]\w*\s*\(\s*\)"
-    rb"|\(\s*(?:gen|rng|generator|engine)\s*\)"
 )
 _RUNTIME_HELPER = re.compile(r"_Z|__atomic_|__\w+[bdhstx][cfi]\d?$")
 _PARALLEL_REGION = b"#pragma omp parallel\n"
@@ -75,33 +64,6 @@ def with_gnu_openmp(pieces: list[Piece]) -> list[Piece]:
     ]
 
 
-def _argument_lists(statement: bytes) -> Iterator[list[bytes]]:
-    starts: list[list[int]] = []
-    for mark in re.finditer(rb"[(,)]", statement):
-        if mark[0] == b"(":
-            starts.append([mark.end()])
-        elif starts:
-            starts[-1].append(mark.end())
-            if mark[0] == b")":
-                cuts = starts.pop()
-                yield [statement[start : end - 1] for start, end in pairwise(cuts)]
-
-
-def depends_on_argument_order(code: bytes) -> bool:
-    """GCC evaluates a call's arguments from the last to the first, and clang from the first."""
-    for statement in set(re.split(rb"[;{}]", _BRACED_LIST.sub(rb" \1 ", _TEXT.sub(b" ", code)))):
-        if b"," not in statement or not (_CHANGED.search(statement) or _STATEFUL.search(statement)):
-            continue
-        for arguments in _argument_lists(statement):
-            if sum(bool(_STATEFUL.search(argument)) for argument in arguments) > 1:
-                return True
-            changed = {b"".join(names) for argument in arguments for names in _CHANGED.findall(argument)}
-            words = [set(re.findall(rb"\w+", argument)) for argument in arguments]
-            if any(sum(name in used for used in words) > 1 for name in changed):
-                return True
-    return False
-
-
 def objection(pieces: list[Piece], own_files: list[Path]) -> str:
     """Why this file must go to GCC, or nothing."""
     project = text_of(pieces, "project")
@@ -111,7 +73,7 @@ def objection(pieces: list[Piece], own_files: list[Path]) -> str:
         return "this pybind11 shares types only between modules from one compiler"
     if any(_ASKS_WHICH_COMPILER.search(file.read_bytes()) for file in own_files):
         return "it asks which compiler it is given to"
-    return "it may depend on the order of a call's arguments" if depends_on_argument_order(project) else ""
+    return "it may depend on the order of a call's arguments" if depends_on_order(project) else ""
 
 
 @cache
