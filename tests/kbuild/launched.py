@@ -24,6 +24,7 @@ HEADERS = {
 #include <ATen/ops/twice.h>
 #include <ATen/ops/thrice.h>
 #include <torch/csrc/api/include/torch/nn/module.h>
+#include <torch/csrc/autograd/custom_function.h>
 #ifndef TORCH_FLAVOUR
 #define TORCH_FLAVOUR 1
 #endif
@@ -33,6 +34,7 @@ namespace at { static inline int flavour() { return TORCH_FLAVOUR; } }
     "ATen/ops/twice.h": "namespace at {\ninline int twice(int x) {\n    return 2 * x;\n}\n}\n",
     "ATen/ops/thrice.h": "namespace at {\ninline int thrice(int x) {\n    return 3 * x;\n}\n}\n",
     "torch/csrc/api/include/torch/nn/module.h": "namespace torch { constexpr int beside_nn = 5; }\n",
+    "torch/csrc/autograd/custom_function.h": "namespace torch::autograd { inline int nodes = 1; }\n",
     "ATen/ParallelOpenMP.h": """
 #ifdef _OPENMP
 #include <omp.h>
@@ -103,10 +105,11 @@ class Bench:
         assert done.returncode == status, self.output
         return launcher
 
-    def answer(self, flags="", **options):
+    def answer(self, flags="", link="", **options):
         """Builds all C++ files into a library, and returns what its `answer` does."""
         each = f'for file in *.cpp; do $CXX $FLAGS {flags} -c "$PWD/$file" -o $file.o; done'
-        self.launcher = self.run(f"{each}; $CXX {flags} -shared *.cpp.o -o library.so", **options)
+        link = link or f"$CXX {flags} -shared *.cpp.o -o library.so"
+        self.launcher = self.run(f"{each}; {link}", **options)
         copy = shutil.copy(self.source / "library.so", self.folder / f"loaded{next(self._numbers)}.so")
         # In another process: loading a -ffast-math library changes this one's floating point for good.
         call = "import ctypes, sys; print(ctypes.CDLL(sys.argv[1]).answer())"

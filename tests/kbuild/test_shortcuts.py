@@ -16,7 +16,6 @@ from launched import Bench, write
 from kbuild import cache, process, tools, upkeep
 from kbuild.binary import read_binary
 from kbuild.launcher.context import Context
-from kbuild.launcher.equivalence import depends_on_argument_order
 from kbuild.settings import Settings
 from kbuild.toolchain.host import PORTABLE_GCC, fetched_compiler
 from kbuild.toolchain.installed import describe_cuda
@@ -95,6 +94,18 @@ def test_what_was_trimmed_in_error_comes_back(bench):
     assert "compiled the plain way" in bench.output
 
 
+def test_a_layer_of_torch_stays_only_for_files_that_name_it(bench):
+    bench.write(
+        a_cpp=answering("torch::autograd::nodes + b()", TORCH + "int b();"),
+        b_cpp=TORCH + "int b() { return 2; }",
+    )
+    assert bench.answer() == 3 and "plain way" not in bench.output
+    assert sorted(b"nodes" in header.with_suffix(".hpp").read_bytes() for header in headers()) == [
+        False,
+        True,
+    ]
+
+
 def test_a_real_error_is_the_plain_compilers_own(bench):
     bench.write(a_cpp=answering("mistake"))
     bench.run("$CXX $FLAGS -c a.cpp", status=1)
@@ -133,30 +144,16 @@ def test_code_that_could_tell_the_difference_goes_to_gcc(bench, before, expressi
     assert not bench.by_clang("a.cpp")
 
 
-@pytest.mark.parametrize(
-    ("code", "depends"),
-    [
-        ("f(x.size(0), std::move(x))", True),
-        ("f(at::rand({2}), at::rand({3}))", True),
-        ("f(a[i++], b[i])", True),
-        ("f(x.add_(1), x.sum())", True),
-        ("f(x.size(0), x.size(1), std::move(y), x.options())", False),
-        ("for (int i = 0; i < n; i++, j += i) f(i, 1);", False),
-        ('f("i++, i", i)', False),
-    ],
-)
-def test_argument_order(code, depends):
-    assert depends_on_argument_order(code.encode()) == depends
-
-
-def test_a_name_that_the_compilers_spell_differently_is_caught_at_the_link(bench):
+@pytest.mark.parametrize("archived", [False, True])
+def test_a_name_that_the_compilers_spell_differently_is_caught_at_the_link(bench, archived):
     # The tag stands for any difference in mangling.
     declaration = (
         '#ifdef __clang__\n#define TAG [[gnu::abi_tag("other")]]\n#else\n#define TAG\n#endif\nTAG int b();\n'
     )
     write(bench.torch / "include", {"ATen/tagged.h": declaration})
     bench.write(a_cpp=answering("b()", TORCH + "#include <ATen/tagged.h>\n"), b_cpp="int b() { return 9; }")
-    assert bench.answer() == 9
+    through_archive = "ar rcs libparts.a *.cpp.o; $CXX -shared -Wl,-u,answer -L. -lparts -o library.so"
+    assert bench.answer(link=through_archive * archived) == 9
     assert "unresolved" in str(bench.launcher.notes)
 
 

@@ -1,7 +1,7 @@
 """Links, and compiles again where only the link shows that an object was made the wrong way."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -33,6 +33,18 @@ class Linker:
             self._stood_in.add(output)
             context.note(f"clang {clang.VERSION} stood in for GCC, with torch's headers precompiled.")
 
+    def _archived(self, link: Call) -> list[tuple[Path, Call]]:
+        """The static libraries of this link, with each of our objects that they hold."""
+        folders = list(map(link.path, link.values("-L")))
+        named = [folder / f"lib{name}.a" for name in link.values("-l") for folder in folders]
+        named += [link.path(name) for name in link.values("") if name.endswith(".a")]
+        objects = [path for path in self._stood_in.copy() if path.is_file()]
+        found = []
+        for archive in filter(Path.is_file, named):
+            content = archive.read_bytes()
+            found += [(archive, self._commands[path]) for path in objects if path.read_bytes() in content]
+        return found
+
     def link(self, link: Call, compile: Compile) -> tuple[Result, list[Call]]:
         """The result, and the compiles that had to be repeated for it."""
         context, gpu = self._context, self._context.toolchain.gpu
@@ -40,13 +52,17 @@ class Linker:
         objects = [self._commands[path] for path in map(link.path, link.values("")) if path in self._commands]
         repeated: list[Call] = []
 
-        def again(calls: list[Call], how: Compile, note: str) -> Result:
+        def again(
+            calls: list[Call], how: Compile, note: str, archived: Sequence[tuple[Path, Call]] = ()
+        ) -> Result:
             with ThreadPoolExecutor(context.slots.jobs) as pool:
                 if failures := [made for made in pool.map(how, calls) if made.status]:
                     return failures[0]
             for call in calls:
                 self.remember(call)
             repeated.extend(calls)
+            for archive, call in archived:
+                context.run(["ar", "rs", str(archive), str(call.outputs[0])], link.cwd, link.variables)
             context.note(note)
             return context.run_plainly(link)
 
@@ -61,8 +77,10 @@ class Linker:
             result = again(
                 kernels, compile, "Let files share kernel templates, as they could before CUDA 13."
             )
-        suspects = [call for call in objects if call.outputs[0] in self._stood_in]
-        if suspects and (result.status or equivalence.has_unresolved_symbols(link, context)):
-            note = f"GCC had to compile {link.outputs[0].name} again, since it had unresolved symbols."
-            result = again(suspects, context.run_plainly, note)
+        if self._stood_in and (result.status or equivalence.has_unresolved_symbols(link, context)):
+            archived = self._archived(link)
+            suspects = {call.outputs[0]: call for call in [*objects, *(call for _, call in archived)]}
+            if calls := [call for path, call in suspects.items() if path in self._stood_in]:
+                note = f"GCC had to compile {link.outputs[0].name} again, since it had unresolved symbols."
+                result = again(calls, context.run_plainly, note, archived)
         return result, repeated

@@ -18,6 +18,15 @@ _USES_FRONTEND = re.compile(rb"\b(nn|optim|data|python)\s*::|\bnamespace\b[^;{]*
 _USES_PYTHON = re.compile(
     rb"\b(pybind11|py\s*::|python\s*::|jit\s*::|_?Py(?!Torch)[A-Z_]|THP)|namespace[^;{]*\bjit\b"
 )
+# Autograd's graph, TorchScript, the profiler and archives: half of what is left of torch/extension.h.
+_GRAPHS = re.compile(
+    r"torch/csrc/((jit(?!/frontend/function_schema_parser)|dynamo|profiler)/"
+    r"|autograd/(autograd|custom_function|function\.|graph_task|input_buffer|profiler|saved_variable|variable_info)"
+    r"|api/include/torch/(serialize|jit\.|imethod))"
+)
+_USES_GRAPHS = re.compile(
+    rb"\b(autograd|jit|dynamo|profiler|serialize|IMethod|pickle_\w+)\b|(?<![.>])\b(save|load)\s*\("
+)
 # torch generates one header of each kind for each operator; the few others there are written by hand.
 _OPERATOR = re.compile(r"ATen/ops/(?!tensor\.h|from_blob\.h)\w+?(_ops|_native|_meta|_dispatch)?\.h")
 _STRUCTS = re.compile(rb"\nstruct (?:__attribute__\S*(?: ?\(\S*)? )?(\w+)")
@@ -40,11 +49,16 @@ def _is_python(piece: Piece) -> bool:
     )
 
 
+def _less(pieces: list[Piece], names: re.Pattern[str]) -> list[Piece]:
+    return [piece for piece in pieces if not (piece.owner == "torch" and names.match(piece.name))]
+
+
 def without_unused_libraries(pieces: list[Piece]) -> list[Piece]:
-    """Less torch::nn, optim and data, and less Python and pybind11, where the project does not use them."""
+    """Less those layers of torch that the project does not use. Each rests on those that follow here."""
     project = text_of(pieces, "project")
-    if not _USES_FRONTEND.search(project):
-        pieces = [piece for piece in pieces if not (piece.owner == "torch" and _FRONTEND.match(piece.name))]
+    uses_frontend = _USES_FRONTEND.search(project)
+    if not uses_frontend:
+        pieces = _less(pieces, _FRONTEND)
     first = next((index for index, piece in enumerate(pieces) if piece.for_python), len(pieces))
     built_upon = any(
         piece.name.startswith("torch/csrc/") and (index > first or b"pybind11::" in piece.text)
@@ -53,7 +67,8 @@ def without_unused_libraries(pieces: list[Piece]) -> list[Piece]:
     )
     if built_upon or _USES_PYTHON.search(project):
         return pieces
-    return [piece for piece in pieces if not _is_python(piece)]
+    pieces = [piece for piece in pieces if not _is_python(piece)]
+    return pieces if uses_frontend or _USES_GRAPHS.search(project) else _less(pieces, _GRAPHS)
 
 
 def _operator(piece: Piece) -> re.Match[str] | None:

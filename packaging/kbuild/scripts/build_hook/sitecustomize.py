@@ -31,7 +31,11 @@ def _rehearse(command: Any, build_extension: Any) -> None:
             os.environ["KBUILD_REHEARSAL"] = "1"
             for stream in (1, 2):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-            command.build_temp = command.build_lib = folder
+            command.build_lib = folder
+            # ninja resolves relative paths from there, so the commands match only in the real folder. But it
+            # would take the objects of an earlier build for the results of these commands.
+            if os.path.exists(command.build_temp):
+                command.build_temp = folder
             command.compiler.link_shared_object = lambda *arguments, **options: None
             for extension in command.extensions:
                 # Cython and SWIG would write into the project.
