@@ -3,12 +3,14 @@
     python benchmarks/build_speed.py torch-scatter==2.1.2 ../pytorch3d --env .venv --out build/speed
 
 Each environment needs torch, pip, setuptools and ninja. Results and wheels stay in --out, where a later
-run replaces only the cases that it repeats.
+run replaces only the cases that it repeats. With `--format conda` the times are those of the recipe's build
+script, and the stock one is `--no-fast`, which leaves its pip command as it is.
 """
 
 import json
 import math
 import os
+import re
 import resource
 import shutil
 import sys
@@ -27,11 +29,12 @@ from kbuild.environment import Environment, inspect_environment
 from kbuild.files import write_json
 from kbuild.launcher import clang
 from kbuild.launcher.store import find_ccache
+from kbuild.launcher.wrappers import path_without_gpu_compilers
 from kbuild.project.source import Source, open_project
 from kbuild.project.switches import switches
 from kbuild.secrets import redact
 from kbuild.settings import Settings
-from kbuild.target import Accel
+from kbuild.target import Accel, Format
 from kbuild.toolchain.model import Toolchain
 from kbuild.toolchain.select import select_toolchain
 
@@ -70,11 +73,15 @@ def _timed(command: process.Command, variables: Mapping[str, str], out: Path) ->
                 child.wait(0.5)
     if child.returncode:
         raise click.ClickException(f"The build failed; see {out / 'log'}")
+    wall, cpu = time.monotonic() - wall, _cpu_seconds() - cpu
+    for log_file in out.glob("logs/*.build.log"):
+        for script in re.finditer(rb"build script took (\S+) s, and (\S+) s", log_file.read_bytes()):
+            wall, cpu = map(float, script.groups())
     return {
-        "wall": time.monotonic() - wall,
-        "cpu": _cpu_seconds() - cpu,
+        "wall": wall,
+        "cpu": cpu,
         "memory": peak,
-        "wheel": sum(wheel.stat().st_size for wheel in out.glob("*.whl")),
+        "wheel": sum(file.stat().st_size for file in [*out.glob("*.whl"), *out.glob("conda/*/*.conda")]),
         "load": sum(loads) / len(loads),
     }
 
@@ -98,6 +105,8 @@ def _stock(project: Path, environment: Environment, toolchain: Toolchain, out: P
             "CPATH": os.pathsep.join([f"{gpu.home}/include", *gpu.include_dirs]),
             "LIBRARY_PATH": os.pathsep.join(gpu.library_dirs),
         }
+    else:  # Some projects build for any GPU compiler that they find.
+        variables["PATH"] = os.pathsep.join(path_without_gpu_compilers(variables, project / ".path"))
     pip = [
         environment.python,
         "-m",
@@ -132,20 +141,21 @@ def _measure(
         for environment, toolchain in zip(environments, toolchains, strict=True):
             project = _checkout(source, out / f"checkout-{case}")
             wheels = out / f"{case}-py{environment.version}"
-            if case == "stock":
+            if case == "stock" and settings.format == ["wheel"]:
                 runs.append(_stock(project, environment, toolchain, wheels))
                 continue
             if case == "edit":
                 _edit_one_file(project)
             command = [sys.executable, "-m", "kbuild", "build", str(project), "--env", environment.python]
-            command += [
-                "--accel",
-                str(accel),
-                "--out",
-                str(wheels),
-                *["--gpu-arch", settings.gpu_arch] * bool(toolchain.gpu),
-            ]
+            command += ["--accel", str(accel), "--format", *settings.format, "--out", str(wheels)]
+            command += ["--gpu-arch", settings.gpu_arch] * bool(toolchain.gpu) + ["--no-fast"] * (
+                case == "stock"
+            )
             runs.append(_timed(command, os.environ | {"KBUILD_REMOTE_CACHE": settings.remote_cache}, wheels))
+            if extra := next(wheels.glob("dependencies/*/*.whl"), None):
+                raise click.ClickException(
+                    f"kbuild also built {extra.name}, which pip does not. Install it first."
+                )
         shutil.rmtree(out / f"checkout-{case}")
         yield case, runs[0]
         if len(runs) > 1:
@@ -180,6 +190,7 @@ def _print(results: dict[str, dict[str, Figures]]) -> None:
 @click.option("--env", "pythons", multiple=True, default=[sys.executable], help="Repeat for several Pythons.")
 @click.option("--accel", default="cpu", show_default=True)
 @click.option("--gpu-arch", default="9.0", show_default=True)
+@click.option("--format", type=click.Choice(["wheel", "conda"]), default="wheel", show_default=True)
 @click.option("--case", "chosen", multiple=True, type=click.Choice(CASES), help="Repeatable. Default: all.")
 @click.option("--remote-cache", default="", help="An empty server of your own, for the `remote` case.")
 @click.option("--out", type=click.Path(path_type=Path, resolve_path=True), default="build/speed")
@@ -188,12 +199,15 @@ def main(
     pythons: list[str],
     accel: str,
     gpu_arch: str,
+    format: Format,
     chosen: list[str],
     remote_cache: str,
     out: Path,
 ) -> None:
     os.environ["KBUILD_CACHE_DIR"] = str(out / "cache")  # It gets emptied, so it must not be the user's.
-    settings = Settings(accel=[accel], gpu_arch=gpu_arch * (accel != "cpu"), remote_cache=remote_cache)
+    settings = Settings(
+        accel=[accel], format=[format], gpu_arch=gpu_arch * (accel != "cpu"), remote_cache=remote_cache
+    )
     cases = [case for case in CASES if case in (chosen or CASES) and (remote_cache or case != "remote")]
     stored = out / "results.json"
     results: dict[str, Any] = json.loads(stored.read_text())["projects"] if stored.exists() else {}
@@ -204,7 +218,7 @@ def main(
     click.echo(f"Downloads, which no case includes: {time.monotonic() - started:.1f} s.", err=True)
     environments = [inspect_environment(python) for python in pythons]
     for source in sources:
-        name = f"{redact(source.label)} {accel}"
+        name = f"{redact(source.label)} {accel}" + " conda" * (format == "conda")
         folder = out / "".join(letter if letter.isalnum() else "-" for letter in name)
         for case, figures in _measure(source, environments, settings, cases, folder):
             results.setdefault(name, {})[case] = figures

@@ -9,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import msgspec
@@ -94,6 +95,7 @@ class _ToOuterProcess(progress.Reporter):
 
 def main() -> None:
     folder, *command = sys.argv[1:]
+    started = time.monotonic()
     orders = msgspec.json.decode(Path(folder, "orders.json").read_bytes(), type=Orders)
     toolchain = _toolchain(orders)
     environment = inspect_environment(os.environ.get("PYTHON") or shutil.which("python") or "python")
@@ -109,4 +111,6 @@ def main() -> None:
             command, env=variables | launcher.variables(variables), check=False
         ).returncode
     write_json(Path(folder, f"report-{os.getpid()}.json"), Report(launcher.record, toolchain))
+    wall, cpu = time.monotonic() - started, sum(os.times()[:4])
+    print(f"kbuild: the build script took {wall:.1f} s, and {cpu:.1f} s of CPU time", flush=True)
     sys.exit(status)

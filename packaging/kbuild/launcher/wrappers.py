@@ -27,6 +27,26 @@ def _link_children(folders: Iterable[Path], into: Path, skip: Iterable[str] = ()
             taken.add(name)
 
 
+def _without_gpu_compilers(folder: str, scratch: Path) -> str:
+    if not any(os.path.exists(os.path.join(folder, name)) for name in _GPU_COMPILERS):
+        return folder
+    stand_in = scratch / os.path.abspath(folder).strip("/")
+    _link_children([Path(folder).absolute()], stand_in, skip=_GPU_COMPILERS)
+    # Through a link from another folder, a virtual environment's Python would lose its packages.
+    for python in stand_in.glob("python*"):
+        target = shlex.quote(os.path.abspath(os.path.join(folder, python.name)))
+        python.unlink()
+        python.write_text(f'#!/bin/sh\nexec {target} "$@"\n')
+        python.chmod(0o755)
+    return str(stand_in)
+
+
+def path_without_gpu_compilers(variables: Mapping[str, str], scratch: Path) -> list[str]:
+    """The folders of PATH. One that holds nvcc or hipcc gives way to a folder of links in `scratch`."""
+    folders = variables.get("PATH", os.defpath).split(os.pathsep)
+    return [_without_gpu_compilers(folder, scratch) for folder in folders]
+
+
 class Wrappers:
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -84,21 +104,8 @@ class Wrappers:
         (self.toolkit / "lib").symlink_to("lib64")
         _link_children([home], self.toolkit, skip=["targets"])
 
-    def _without_gpu_compilers(self, folder: str) -> str:
-        if not any(os.path.exists(os.path.join(folder, name)) for name in _GPU_COMPILERS):
-            return folder
-        stand_in = self._context.work / "path" / os.path.abspath(folder).strip("/")
-        _link_children([Path(folder).absolute()], stand_in, skip=_GPU_COMPILERS)
-        # Through a link from another folder, a virtual environment's Python would lose its packages.
-        for python in stand_in.glob("python*"):
-            target = shlex.quote(os.path.abspath(os.path.join(folder, python.name)))
-            python.unlink()
-            python.write_text(f'#!/bin/sh\nexec {target} "$@"\n')
-            python.chmod(0o755)
-        return str(stand_in)
-
     def variables(self, base: Mapping[str, str]) -> dict[str, str]:
-        path = [*map(self._without_gpu_compilers, base.get("PATH", os.defpath).split(os.pathsep))]
+        path = path_without_gpu_compilers(base, self._context.work / "path")
         variables = {"CC": self._cc, "CXX": self._cxx}
         if not self._gpu:
             # Empty, unlike unset, stops torch from looking in the usual places.
