@@ -191,6 +191,24 @@ def test_another_checkout_and_environment_get_the_same_object(bench, tmp_path, c
     )
 
 
+def test_pythons_share_the_object_of_a_file_that_does_not_use_python(bench, compiles):
+    write(bench.torch / "include", {"torch/csrc/api/include/torch/python.h": "#include <Python.h>\n"})
+    before = f"#include <cmath>\n#include <ctime>\n#include <chrono>\n#include <iostream>\n{TORCH}"
+    before += "#include <torch/csrc/api/include/torch/python.h>\n"
+
+    def build_for(python, included, expression):
+        lines = [*(f"#include <{name}.h>" for name in included.split()), f"int version = {python};\n"]
+        write(bench.folder / python, {"Python.h": "\n".join(lines)})
+        bench.environment = msgspec.structs.replace(bench.environment, include=str(bench.folder / python))
+        bench.write(a_cpp=answering(expression, before))
+        compiles.clear()
+        return bench.answer(f"-I{bench.folder / python}")
+
+    assert build_for("312", "unistd inttypes math sys/time", "at::twice(2)") == 4 and compiles
+    assert build_for("313", "inttypes math unistd", "at::twice(2)") == 4 and not compiles
+    assert build_for("313", "inttypes math unistd", "imaxabs(-5)") == 5 and "plain way" not in bench.output
+
+
 def test_no_hit_is_stale(bench):
     write(bench.source, {"late/value.h": "#define VALUE 1", "early/other.h": ""})
     bench.write(a_cpp=answering("VALUE + at::twice(10) + EXTRA", TORCH + '#include "value.h"\n'))

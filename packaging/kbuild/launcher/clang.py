@@ -115,13 +115,13 @@ def compile_with_header(shop: Workshop, clang: str) -> Compiled:
         own_files = [shop.folder / file for file in unit.files if file.startswith(("source/", "build/"))]
         if reason := equivalence.objection(pieces, own_files):
             raise ShortcutError(reason)
-    head, rest = map(joined, trim.split(pieces))
+    head, rest = trim.split(pieces)
     header_key = fingerprint(identity(context, clang), code, digest(head))
 
     def build() -> bytes:
-        header = _header(shop, command, header_key, head)
+        header = _header(shop, command, header_key, joined(head))
         name = re.sub(r"\W", "_", Path(portable.source).stem) + ".cpp"
-        (shop.folder / name).write_bytes(rest)
+        (shop.folder / name).write_bytes(joined(rest))
         using = [*_PREPROCESSED, "-include-pch", str(header), "-c", name, "-o", OBJECT]
         return shop.run([*command, *using], memory=_MEMORY, urgency=len(text_of(pieces, "project")))
 

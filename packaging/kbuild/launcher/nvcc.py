@@ -71,9 +71,9 @@ def compile_cuda(shop: Workshop, host: str) -> Compiled:
         unit = shop.read_unit(preprocessing[phase])
         files.update(unit.files)
         sizes.append(len(text_of(unit.pieces, "project")))
-        text = joined(trim.trimmed(unit.pieces))
-        (shop.folder / preprocessing[phase]).write_bytes(text)
-        return digest(text)
+        pieces = trim.trimmed(unit.pieces)
+        (shop.folder / preprocessing[phase]).write_bytes(joined(pieces))
+        return digest(pieces)
 
     def run_chain(chain: list[str]) -> bytes:
         warnings = b""

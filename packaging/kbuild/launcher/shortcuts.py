@@ -1,5 +1,6 @@
 """Gets one file's object the quickest safe way: from the cache, from work begun early, or by compiling."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -186,7 +187,8 @@ class Shortcuts:
     def _compile_with_own(self, shop: Workshop, command: list[str], unit: Unit) -> Compiled:
         context, portable = self._context, shop.portable
         whole = portable.language != "c++" or portable.call.on_gpu or context.settings.debug
-        text = joined(unit.pieces if whole else trim.trimmed(unit.pieces))
+        pieces = unit.pieces if whole else trim.trimmed(unit.pieces)
+        text = joined(pieces)
 
         def build() -> bytes:
             if whole:
@@ -203,5 +205,7 @@ class Shortcuts:
                 urgency=urgency,
             )
 
-        content = (self._compiler_facts(portable), portable.language, portable.code_flags, digest(text))
+        # Debug information holds the lines of every header.
+        code = hashlib.sha256(text).hexdigest() if context.settings.debug else digest(pieces)
+        content = (self._compiler_facts(portable), portable.language, portable.code_flags, code)
         return shop.by_content(content, list(unit.files), build)

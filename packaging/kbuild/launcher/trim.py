@@ -18,6 +18,12 @@ _USES_FRONTEND = re.compile(rb"\b(nn|optim|data|python)\s*::|\bnamespace\b[^;{]*
 _USES_PYTHON = re.compile(
     rb"\b(pybind11|py\s*::|python\s*::|jit\s*::|_?Py(?!Torch)[A-Z_]|THP)|namespace[^;{]*\bjit\b"
 )
+# System headers that Python.h includes in only some releases, or at varying places, and what they declare.
+_VARY_WITH_PYTHON = {
+    "/inttypes.h": re.compile(rb"imax(abs|div)|to[iu]max"),
+    "/sys/time.h": re.compile(rb"etimeofday|adjtime|itimer|ITIMER|timezone|utimes"),
+}
+_CXX_MATH = re.compile(r"/c\+\+/[^/]+/math\.h$")
 # Autograd's graph, TorchScript, the profiler and archives: half of what is left of torch/extension.h.
 _GRAPHS = re.compile(
     r"torch/csrc/((jit(?!/frontend/function_schema_parser)|dynamo|profiler)/"
@@ -49,6 +55,22 @@ def _is_python(piece: Piece) -> bool:
     )
 
 
+def _alike_for_every_python(pieces: list[Piece]) -> list[Piece]:
+    """Removes what still tells Pythons apart once their own headers are gone, so that they share objects."""
+    # torch has this file twice. Whether GCC reads both depends on the dates that the installer gave them.
+    stubs = [piece for piece in pieces if piece.owner == "torch" and piece.name.endswith("/python_stub.h")]
+    pieces = [piece for piece in pieces if piece not in stubs[1:]]
+    first = next((index for index, piece in enumerate(pieces) if piece.for_python), len(pieces))
+    later = pieces[first:]
+    for name, declared in _VARY_WITH_PYTHON.items():
+        others = [piece for piece in later if not (piece.for_python and piece.name.endswith(name))]
+        later = later if declared.search(joined(others)) else others
+    # The C++ library's math.h holds only using-declarations of what came before Python.h.
+    return pieces[:first] + sorted(
+        later, key=lambda piece: not (piece.for_python and _CXX_MATH.search(piece.name))
+    )
+
+
 def _less(pieces: list[Piece], names: re.Pattern[str]) -> list[Piece]:
     return [piece for piece in pieces if not (piece.owner == "torch" and names.match(piece.name))]
 
@@ -67,7 +89,7 @@ def without_unused_libraries(pieces: list[Piece]) -> list[Piece]:
     )
     if built_upon or _USES_PYTHON.search(project):
         return pieces
-    pieces = [piece for piece in pieces if not _is_python(piece)]
+    pieces = _alike_for_every_python([piece for piece in pieces if not _is_python(piece)])
     return pieces if uses_frontend or _USES_GRAPHS.search(project) else _less(pieces, _GRAPHS)
 
 

@@ -18,7 +18,7 @@ _ESCAPE = re.compile(rb"\\([0-7]{3}|.)")
 # The folders are those of a view. conda's torch keeps its headers in the prefix, which is an `extra`.
 _TORCH = re.compile(r"(?:site-packages/torch/include|extra\d+)/((?:ATen|c10|caffe2|torch|pybind11)/.*)")
 _PYTHON_BINDINGS = "torch/csrc/api/include/torch/python.h"
-_MACHINE_FOLDER = re.compile(rb'\n(# \d+ ")/[^\n"]*/')
+_LAYOUT = re.compile(rb'\n(?:# \d+ ".*| *)(?=\n|\Z)')
 
 
 class Piece(NamedTuple):
@@ -77,6 +77,7 @@ def text_of(pieces: Iterable[Piece], owner: Owner) -> bytes:
     return joined(piece for piece in pieces if piece.owner == owner)
 
 
-def digest(text: bytes) -> str:
-    """The same wherever the compiler's own headers are installed."""
-    return hashlib.sha256(_MACHINE_FOLDER.sub(rb"\n\1", b"\n" + text)).hexdigest()
+def digest(pieces: Iterable[Piece]) -> str:
+    """Line markers count only in the project's files. Elsewhere they differ between equal installations."""
+    texts = (piece.text if piece.owner == "project" else _LAYOUT.sub(b"", piece.text) for piece in pieces)
+    return hashlib.sha256(b"".join(texts)).hexdigest()
