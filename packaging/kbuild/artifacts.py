@@ -14,7 +14,6 @@ from kbuild.errors import UsageError
 from kbuild.files import sha256
 from kbuild.manifest import Artifact, Record, Stage
 from kbuild.packages import requirements
-from kbuild.pipeline import sharing_build
 from kbuild.plan import make_plan
 from kbuild.project.declared import script_text
 from kbuild.project.source import Source, is_fetchable, is_project, open_project
@@ -119,7 +118,7 @@ def _record_for(target: Target, built: list[Record], folder: Path, torch: str = 
     exact = msgspec.structs.replace(target, torch=torch or target.torch)
     fitting = [record for record in built if record.accel == target.accel and _serves(record, folder, exact)]
     own = next((record for record in fitting if record.id == target.id), None)
-    return own or (sharing_build(fitting[-1], target) if fitting else None)
+    return own or (fitting[-1].shared_with(target) if fitting else None)
 
 
 def _for_environment(

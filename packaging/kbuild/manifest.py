@@ -1,5 +1,6 @@
 """`manifest.json`: what was done for each target of an output folder, stage by stage."""
 
+import copy
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -89,6 +90,13 @@ class Record(msgspec.Struct, kw_only=True):
     benchmarked: Stage = msgspec.field(default_factory=_not_run)
     # The destinations that hold the artifact.
     published: list[str] = []
+
+    def shared_with(self, target: Target) -> "Record":
+        """A record for `target` that takes this one's artifact, with nothing tried yet."""
+        record = Record.of(target)
+        record.built_by, record.artifact, record.provenance = self.built_by, self.artifact, self.provenance
+        record.built, record.audited = copy.copy(self.built), copy.copy(self.audited)
+        return record
 
     @classmethod
     def of(cls, target: Target) -> "Record":

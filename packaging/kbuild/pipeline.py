@@ -1,47 +1,30 @@
 """The stages, in order, for each target. A failure is recorded, and the other targets carry on."""
 
-import copy
 import os
-import platform
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import msgspec
 
-from kbuild import __version__, cache, dependencies, manifest, progress
+from kbuild import cache, dependencies, manifest, progress
 from kbuild.doctor import check_before_build
 from kbuild.environment import Environment
 from kbuild.errors import KbuildError, MachineError, NotApplicableError, UsageError
-from kbuild.files import fingerprint, sha256
+from kbuild.files import fingerprint
 from kbuild.findings import errors_in
 from kbuild.job import Built, Job, dependency_folder, fresh_log
 from kbuild.manifest import Record, Stage
-from kbuild.packages import requirements
 from kbuild.plan import Cell, Plan
-from kbuild.project import staging, switches
+from kbuild.preconditions import require_supported_machine, require_writable
+from kbuild.project import staging
 from kbuild.project.source import Source, open_project
+from kbuild.reuse import inputs_of, reusable
 from kbuild.secrets import redact
 from kbuild.settings import Settings, load_settings
 from kbuild.target import Target
 
-# These choose targets or machines, and have no bearing on what a build makes.
-_NOT_INPUTS = (
-    "python",
-    "torch",
-    "accel",
-    "format",
-    "include",
-    "exclude",
-    "only",
-    "jobs",
-    "offline",
-    "overrides",
-    "publish",
-    "ci",
-)
 # What a dependency's build takes over from the project that needs it.
 _PASSED_ON = (
     "toolchain",
@@ -54,19 +37,6 @@ _PASSED_ON = (
     "channels",
     "versions",
 )
-
-
-def require_supported_machine() -> None:
-    if sys.platform != "linux" or platform.machine() != "x86_64":
-        raise MachineError(
-            f"kbuild builds on Linux on x86-64, and this is {sys.platform} on {platform.machine()}."
-        )
-
-
-def require_writable(out: Path) -> None:
-    existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise UsageError(f"Cannot write to {out}. Use a writable folder for --out or --from.")
 
 
 class Pipeline:
@@ -134,33 +104,6 @@ class Pipeline:
             raise UsageError(f"{folder} records no build of {target.id} to take pins from.")
         return earlier.provenance.pins
 
-    def _inputs(self, job: Job) -> str:
-        settings = {
-            name: value
-            for name, value in msgspec.structs.asdict(job.settings).items()
-            if name not in _NOT_INPUTS
-        }
-        variables = switches.inherited(job.source.project, os.environ)
-        chosen_by_hand = ("CUDA_HOME", "ROCM_PATH", "TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
-        variables |= {name: os.environ[name] for name in chosen_by_hand if name in os.environ}
-        environment = job.environment and (job.environment.torch, requirements.pins(job.environment))
-        source = (job.source.commit(), job.source.tags(), job.source.archive_hash or job.tree.state())
-        return fingerprint(__version__, job.target, source, settings, variables, environment, job.pins)
-
-    def _reusable(self, inputs: str, target_id: str) -> Record | None:
-        records = sorted(manifest.read_manifest(self.out).targets, key=lambda record: record.id != target_id)
-        for record in records:
-            if (
-                record.provenance
-                and record.provenance.inputs == inputs
-                and record.artifact
-                and record.audited.status == "passed"
-            ):
-                path = self.out / record.artifact.file
-                if path.is_file() and sha256(path) == record.artifact.sha256:
-                    return record
-        return None
-
     def _build_cells(
         self, target: Target, cells: list[Cell], tree: staging.Tree, rebuild: bool
     ) -> list[Record]:
@@ -176,12 +119,12 @@ class Pipeline:
             out=self.out,
             log=self.out / "logs" / f"{target.id}.build.log",
         )
-        inputs = self._inputs(job)
+        inputs = inputs_of(job)
         # An extension given by path can change without anything here changing.
         may_reuse = not rebuild and not any(
             os.path.exists(self.source.project / spec) for spec in settings.extensions
         )
-        if may_reuse and (first := self._reusable(inputs, cells[0].target.id)):
+        if may_reuse and (first := reusable(self.out, inputs, cells[0].target.id)):
             progress.note(f"{target.id}: unchanged since it was built")
             self.reused.update(cell.target.id for cell in cells)
         else:
@@ -193,7 +136,7 @@ class Pipeline:
             for cell in cells:
                 record = stored.find(cell.target.id)
                 if not record or cell.target.id not in self.reused or record.provenance != first.provenance:
-                    record = sharing_build(first, cell.target)
+                    record = first.shared_with(cell.target)
                 if not cell.testable and record.artifact:
                     reason = f"no torch for {target.accel} is available to run it"
                     record.imported, record.tested = (
@@ -213,7 +156,7 @@ class Pipeline:
                 and record.artifact.file == new.artifact.file
                 and record.artifact != new.artifact
             ):
-                stored.put(sharing_build(new, record.target))
+                stored.put(new.shared_with(record.target))
 
     def _build_and_audit(self, job: Job, record: Record, inputs: str) -> None:
         from kbuild.audit import audit_artifact
@@ -222,7 +165,9 @@ class Pipeline:
         with self.stage(record, "built", "building", fresh_log(self.out, job.target.id, "build")):
             self._build_extensions(job, job.settings.extensions)
             made = _builder(job.target)(job)
-            self._build_extensions(job, self._lacking(job, dependencies.extensions_among(made.needs)))
+            self._build_extensions(
+                job, dependencies.lacking_from(job, dependencies.extensions_among(made.needs))
+            )
             built, record.artifact, record.built = made, made.artifact, Stage(status="passed")
             record.provenance = msgspec.structs.replace(
                 made.provenance,
@@ -239,17 +184,6 @@ class Pipeline:
                 if errors_in(findings):
                     raise KbuildError(f"{built.artifact.file} failed its audit.", findings=findings)
                 record.audited = Stage(status="passed", findings=findings)
-
-    def _lacking(self, job: Job, needed: list[str]) -> list[str]:
-        """Those that are neither built already nor in the user's environment."""
-        built = {_package_name(path) for path in _packages_in(dependency_folder(job.out, job.target.id))}
-        unconditional = [text for text in needed if "extra" not in str(requirements.parse(text).marker)]
-        lacking = [text for text in unconditional if requirements.name_of(text) not in built]
-        return [
-            text
-            for text in lacking
-            if not job.environment or requirements.unsatisfied([text], job.environment)
-        ]
 
     def _build_extensions(self, job: Job, specs: Sequence[str]) -> None:
         """Build other extensions for the same target. Each builds its own first, which gives the order."""
@@ -270,9 +204,9 @@ class Pipeline:
             record = inner.build(Plan([Cell(job.target, job.target)], []))[0]
             inner.raise_first_error()
             assert record.artifact is not None
-            _collect(inner.out / record.artifact.file, shared)
-            for package in _packages_in(dependency_folder(inner.out, job.target.id)):
-                _collect(package, shared)
+            dependencies.collect(inner.out / record.artifact.file, shared)
+            for package in dependencies.packages_in(dependency_folder(inner.out, job.target.id)):
+                dependencies.collect(package, shared)
 
     def test(self, records: Sequence[Record], *, import_only: bool = False) -> None:
         for record in records:
@@ -283,8 +217,6 @@ class Pipeline:
                 self._test(record, import_only)
 
     def _test(self, record: Record, import_only: bool) -> None:
-        from contextlib import ExitStack
-
         from kbuild.testing.installation import installed
         from kbuild.testing.loading import check_loads
         from kbuild.testing.suite import find_suite, run_suite
@@ -319,14 +251,6 @@ class Pipeline:
                     )
 
 
-def sharing_build(built: Record, target: Target) -> Record:
-    """A record for `target` that takes its artifact from `built`, with nothing tried yet."""
-    record = Record.of(target)
-    record.built_by, record.artifact, record.provenance = built.built_by, built.artifact, built.provenance
-    record.built, record.audited = copy.copy(built.built), copy.copy(built.audited)
-    return record
-
-
 def _builder(target: Target) -> Callable[[Job], Built]:
     if target.format == "conda":
         from kbuild.conda.building import build_package
@@ -335,29 +259,3 @@ def _builder(target: Target) -> Callable[[Job], Built]:
     from kbuild.wheel.building import build_wheel
 
     return build_wheel
-
-
-def _packages_in(folder: Path) -> list[Path]:
-    return [*folder.glob("*.whl"), *folder.glob("conda/*/*.conda")]
-
-
-def _package_name(path: Path) -> str:
-    if path.suffix == ".whl":
-        return requirements.wheel_name(path)
-    return requirements.name_of(path.name.rsplit("-", 2)[0])
-
-
-def _collect(package: Path, folder: Path) -> None:
-    """Link a package into a folder of dependencies, in place of any other version of it."""
-    for old in _packages_in(folder):
-        if _package_name(old) == _package_name(package):
-            old.unlink()
-    if package.suffix == ".whl":
-        os.link(package, folder / package.name)
-    else:
-        from kbuild.conda import channel
-
-        subdir = folder / channel.LOCAL_CHANNEL / package.parent.name
-        subdir.mkdir(parents=True, exist_ok=True)
-        os.link(package, subdir / package.name)
-        channel.index(subdir.parent)

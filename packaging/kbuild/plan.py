@@ -1,17 +1,18 @@
 """From settings to the list of targets, and which build serves each."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 
 import msgspec
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+from kbuild import axes
 from kbuild.conda import contract
 from kbuild.environment import Environment, active_environment, inspect_environment
-from kbuild.errors import MachineError, UsageError, did_you_mean
+from kbuild.errors import MachineError, UsageError
 from kbuild.project.declared import requires_python
 from kbuild.settings import Settings, matches
 from kbuild.target import Accel, Format, Target, minor, numbers
@@ -74,36 +75,6 @@ def make_plan(settings: Settings, project: Path | None = None) -> Plan:
     return planner.finish([target.id for target in only])
 
 
-def _order(version: str) -> tuple[bool, tuple[int, ...]]:
-    """Oldest first, with free-threaded Pythons before all, so that the newest is never one."""
-    return not version.endswith("t"), numbers(version)
-
-
-def _expand(axis: str, specs: Sequence[str], known: Iterable[str]) -> list[str | None]:
-    """The values of an axis. None stands for the newest that fits the other axes."""
-    ordinary = sorted((value for value in set(known) if not value.endswith("t")), key=_order)
-    values: list[str | None] = []
-    for spec in (spec.strip().lower() for spec in specs):
-        if re.fullmatch(r"\d+\.\d+(\.\d+|t)?([, ]+\d+\.\d+(\.\d+|t)?)*", spec):
-            listed = re.split(r"[, ]+", spec)
-            values += [value if axis == "torch" or value.endswith("t") else minor(value) for value in listed]
-        elif spec == "latest":
-            values += ordinary[-1:] if axis == "torch" else [None]
-        else:
-            try:
-                within = list(SpecifierSet("" if spec == "all" else spec or "?").filter(ordinary))
-            except InvalidSpecifier:
-                example = "3.12" if axis == "python" else "2.11"
-                hint = did_you_mean(spec, ["latest", "all"])
-                raise UsageError(
-                    f"Bad {axis} version {spec!r}: write {example}, >={example}, latest or all.{hint}"
-                ) from None
-            if not within:
-                raise UsageError(f"No {axis} release fits {spec!r}. Those known: {', '.join(ordinary)}.")
-            values += within
-    return list(dict.fromkeys(values)) or [None]
-
-
 @cache
 def _admits(pythons: str, python: str) -> bool:
     try:
@@ -157,8 +128,8 @@ class _Planner:
             self._add_environment(self.environment, accels, format)
             return
         shipped = self.shipped(format)
-        pythons = _expand("python", self.settings.python, (target.python for target in shipped))
-        torches = _expand("torch", self.settings.torch, (target.torch for target in shipped))
+        pythons = axes.expand("python", self.settings.python, (target.python for target in shipped))
+        torches = axes.expand("torch", self.settings.torch, (target.torch for target in shipped))
         choices: Sequence[Accel | None] = accels
         for accel in choices or [None]:
             is_plain = bool(accel and accel.kind != "cpu" and not accel.version)
@@ -220,9 +191,9 @@ class _Planner:
                 accel is None or its == accel or (near and same_major),
                 numbers(candidate.torch),
                 its == accel or (accel is None and its.kind == "cuda"),
-                -abs(_as_number(its.version) - _as_number(accel.version)) if accel else 0,
+                -abs(axes.as_number(its.version) - axes.as_number(accel.version)) if accel else 0,
                 numbers(its.version),
-                _order(candidate.python),
+                axes.order(candidate.python),
             )
 
         shipped = self.shipped(format)
@@ -298,26 +269,11 @@ class _Planner:
             return f"No target is left. The environment offers: {', '.join(self.targets)}."
         asked = skipped[0][0]
 
-        def distance(other: Target) -> tuple[int, int, str]:
-            pairs = [(asked.python, other.python), (asked.torch, other.torch)]
-            pairs.append((asked.accelerator.version, other.accelerator.version))
-            gaps = [
-                abs(_as_number(mine) - _as_number(theirs)) + mine.endswith("t") + theirs.endswith("t")
-                for mine, theirs in pairs
-            ]
-            other_kind = asked.accelerator.kind != other.accelerator.kind
-            return 3 * other_kind + sum(map(bool, gaps)), sum(gaps), other.id
-
         possible = [
             other
             for other in self.shipped(asked.format)
             if other.id not in self.skipped and not self._refused_by_project(other)
         ]
         lines = ["No target is left.", *(f"  {target.id}: {reason}" for target, reason in skipped[:5])]
-        nearest = ", ".join(other.id for other in sorted(possible, key=distance)[:3])
+        nearest = ", ".join(other.id for other in sorted(possible, key=partial(axes.distance, asked))[:3])
         return "\n".join([*lines, f"The nearest that exist: {nearest}"] if nearest else lines)
-
-
-def _as_number(version: str) -> int:
-    major, release = (*numbers(version), 0, 0)[:2]
-    return 20 * major + release

@@ -210,7 +210,7 @@ def command(
 
     from kbuild.bench import report
     from kbuild.bench.stage import Bench
-    from kbuild.pipeline import require_writable
+    from kbuild.preconditions import require_writable
 
     out = out or artifacts
     require_writable(out)

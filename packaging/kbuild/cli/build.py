@@ -8,8 +8,9 @@ import click
 from kbuild.cli import options
 from kbuild.cli.live import showing_progress
 from kbuild.cli.summary import finish, print_skipped
-from kbuild.pipeline import Pipeline, require_supported_machine
+from kbuild.pipeline import Pipeline
 from kbuild.plan import make_plan
+from kbuild.preconditions import require_supported_machine
 from kbuild.project.source import open_project
 from kbuild.testing.bundle import set_aside_if_stale, write_bundle
 

@@ -13,7 +13,7 @@ from kbuild.doctor import examine
 from kbuild.environment import active_environment, inspect_environment
 from kbuild.errors import MachineError
 from kbuild.findings import errors_in
-from kbuild.pipeline import require_supported_machine
+from kbuild.preconditions import require_supported_machine
 from kbuild.project.source import is_project, open_project
 
 

@@ -9,7 +9,7 @@ from kbuild.cli.live import showing_progress
 from kbuild.environment import active_environment, inspect_environment
 from kbuild.errors import MachineError
 from kbuild.install import build_and_install, install_prebuilt
-from kbuild.pipeline import require_supported_machine
+from kbuild.preconditions import require_supported_machine
 from kbuild.project.source import open_project
 
 

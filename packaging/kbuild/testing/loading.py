@@ -12,7 +12,7 @@ from kbuild.explain import explain_log
 from kbuild.findings import Finding, errors_in
 from kbuild.manifest import Record, Stage
 from kbuild.testing.installation import Installation
-from kbuild.wheel.backend import log_tail
+from kbuild.wheel.backend import missing_module
 
 _SECONDS = 900
 _DRIVER_LIBRARIES = {"libcuda.so.1", "libnvidia-ml.so.1"}
@@ -57,8 +57,8 @@ def check_loads(record: Record, installation: Installation, log: Path) -> Stage:
     if not status:
         return Stage(status="passed", counts={"loaded": len(items)})
     findings = errors_in(explain_log(log, facts={"project": record.artifact.name, "torch": record.torch}))
-    missing = re.findall(r"No module named '(\w+)", log_tail(log))
-    if missing and missing[-1] not in installation.top_level_names:
+    missing = missing_module(log)
+    if missing and missing not in installation.top_level_names:
         fix = "Add its package to `run-requires`, and to `extensions` if it must be built for this torch."
-        findings = [Finding("undeclared-dependency", "error", f"No module named {missing[-1]!r}", fix)]
+        findings = [Finding("undeclared-dependency", "error", f"No module named {missing!r}", fix)]
     raise KbuildError("The installed artifact does not load.", findings=findings[:1], log=log)

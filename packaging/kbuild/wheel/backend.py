@@ -28,6 +28,11 @@ def log_tail(log: Path) -> str:
         return file.read().decode(errors="replace").rpartition("\n$ ")[2]
 
 
+def missing_module(log: Path) -> str:
+    """The top-level module whose import failed last, or nothing."""
+    return str(["", *re.findall(r"No module named '(\w+)", log_tail(log))][-1])
+
+
 class Backend:
     def __init__(self, project: Path, base: Environment, supply: Supply, log: Path) -> None:
         self._project, self._base, self._supply, self._log = project, base, supply, log
@@ -74,11 +79,11 @@ class Backend:
 
     def _supply_missing_module(self) -> bool:
         """Add what the failed script tried to import, if it is well known and not yet tried."""
-        missing = re.findall(r"No module named '(\w+)", log_tail(self._log))
-        requirement = known_modules("build").get(missing[-1]) if missing else None
+        missing = missing_module(self._log)
+        requirement = known_modules("build").get(missing)
         if not requirement or requirement in self.wanted:
             return False
-        self.notes.append(f"added {requirement}: the build script imports {missing[-1]} without declaring it")
+        self.notes.append(f"added {requirement}: the build script imports {missing} without declaring it")
         self._log.write_text(
             f"kbuild: {self.notes[-1]}\n"
         )  # That failure must not be blamed for a later one.
