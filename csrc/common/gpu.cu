@@ -3,6 +3,24 @@
 #include <mutex>
 
 namespace kp::gpu {
+namespace {
+
+#if defined(__HIP__)
+bool chains_launches() { return false; }
+#else
+__global__ void probe() {}
+
+// Code for an older GPU has no wait in it, wherever it runs; and graphs hold such launches from CUDA 12.3 on.
+bool chains_launches() {
+  cudaFuncAttributes built;
+  int driver;
+  check(cudaFuncGetAttributes(&built, probe));
+  check(cudaDriverGetVersion(&driver));
+  return built.ptxVersion >= 90 && lesser(driver, CUDART_VERSION) >= 12030;
+}
+#endif
+
+}  // namespace
 
 const DeviceInfo& device_info(Stream stream) {
   constexpr int kMaxDevices = 128;  // torch keeps a device index in a signed byte
@@ -16,9 +34,12 @@ const DeviceInfo& device_info(Stream stream) {
 #endif
     check(KP_GPU(GetDeviceProperties)(&device, stream.device));
     infos[stream.device] = {
-        device.multiProcessorCount, device.warpSize, device.maxThreadsPerMultiProcessor,
+        device.multiProcessorCount,
+        device.warpSize,
+        device.maxThreadsPerMultiProcessor,
         static_cast<int>(greater(device.sharedMemPerBlock, device.sharedMemPerBlockOptin)),
-        device.l2CacheSize};
+        device.l2CacheSize,
+        chains_launches()};
   });
   return infos[stream.device];
 }

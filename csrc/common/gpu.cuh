@@ -38,6 +38,7 @@ struct DeviceInfo {
   int max_threads_per_multiprocessor;
   int max_shared_bytes;  // for one block; launch() asks for it when a kernel needs more than the default
   int l2_bytes;
+  bool chains_launches;  // see launch_chained()
 };
 
 // Asked once for each device.
@@ -95,6 +96,21 @@ void launch(void (*kernel)(Parameters...), Grid grid, Stream stream, const Argum
   check(KP_GPU(GetLastError)());
 }
 
+// As launch(), but the kernel may start while the one before it still runs, which hides about 2 microseconds.
+// Each of its threads must call join_chain() before it touches what that one reads or writes.
+template <class... Parameters, class... Arguments>
+void launch_chained(void (*kernel)(Parameters...), Grid grid, Stream stream, const Arguments&... arguments) {
+#if !defined(__HIP__)
+  if (device_info(stream).chains_launches && grid.blocks.x > 0 && grid.shared_bytes <= 32 << 10) {
+    cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes, native(stream), &early, 1};
+    return check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  }
+#endif
+  launch(kernel, grid, stream, arguments...);
+}
+
 // Division by a number that is fixed for a launch, at a tenth of the cost of a 64-bit `/`.
 class Divider {
  public:
@@ -137,6 +153,13 @@ constexpr int resident_blocks(int threads, int wanted) {
                             threads);
 #else
   return 1;
+#endif
+}
+
+// Lets the next kernel start, and waits for the end of the one before. See launch_chained().
+KP_DEVICE void join_chain() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" : : : "memory");
 #endif
 }
 
@@ -247,6 +270,13 @@ KP_DEVICE T load_streaming(const T* address) {
   return bit_cast<T>(__builtin_nontemporal_load(reinterpret_cast<const Bits*>(address)));
 #else
   return bit_cast<T>(__ldcs(reinterpret_cast<const Bits*>(address)));
+#endif
+}
+
+// A hint that the address will be read soon.
+KP_DEVICE void prefetch(const void* address) {
+#if defined(__CUDA_ARCH__)
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 #endif
 }
 

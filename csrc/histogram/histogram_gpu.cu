@@ -22,6 +22,7 @@ struct Largest {
 template <class K>
 __global__ void __launch_bounds__(kPrepareThreads)
     prepare(Edges edges, K* thresholds, K* slacks, int64_t* totals) {
+  gpu::join_chain();
   const auto locator = Locator<K>::between(thresholds, edges.bins, Locator<K>::threshold(edges, 0),
                                            Locator<K>::threshold(edges, edges.bins));
   K slack = 0;
@@ -72,6 +73,7 @@ __global__ void __launch_bounds__(kThreads) count(Counting<T, Weight> job) {
   const int64_t thread = int64_t{blockIdx.x / job.windows} * kThreads + threadIdx.x;
   const int64_t threads = int64_t{gridDim.x / job.windows} * kThreads;
   for (int i = threadIdx.x; i < job.window; i += kThreads) tallies[i] = 0;
+  gpu::join_chain();
   auto locator = Locator<K>::between(job.thresholds, job.bins, job.thresholds[0], job.thresholds[job.bins]);
   for (int i = gpu::lane_index(); i < job.slack_count; i += gpu::kWave) {
     locator.slack = greater(locator.slack, job.slacks[i]);
@@ -123,10 +125,12 @@ __global__ void __launch_bounds__(kThreads) count(Counting<T, Weight> job) {
     }
   };
 
-  // Whole rounds of aligned packs, and then single elements from before and after them.
+  // Whole rounds of aligned packs, and then single elements from before and after them. A short input
+  // goes all singly, since its few rounds would leave most blocks idle.
   const int64_t head = lesser<int64_t>(job.size, -reinterpret_cast<uintptr_t>(job.x) % 16 / sizeof(T));
   const auto* packs = reinterpret_cast<const Pack<T, kPack>*>(job.x + head);
-  const int64_t pack_count = (job.size - head) / (kPack * kLoads * kThreads) * (kLoads * kThreads);
+  const int64_t rounds = job.size < 4 * threads ? 0 : (job.size - head) / (kPack * kLoads * kThreads);
+  const int64_t pack_count = rounds * (kLoads * kThreads);
   for (int64_t pack = (thread - threadIdx.x) * kLoads + threadIdx.x; pack < pack_count;
        pack += threads * kLoads) {
     Pack<T, kPack> loaded[kLoads];
@@ -179,7 +183,7 @@ void fill(const Problem& problem, Workspace& workspace, Stream stream) {
                                 window,
                                 windows,
                                 static_cast<Total<Weight>*>(problem.totals)};
-  gpu::launch(count<T, Weight>, {unsigned(shares * windows), kThreads, shared_bytes}, stream, job);
+  gpu::launch_chained(count<T, Weight>, {unsigned(shares * windows), kThreads, shared_bytes}, stream, job);
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Inclusive scans along one axis. Both kernels combine values in an order that the shape alone decides, so
 // float results repeat bit for bit.
 #include "reductions/axis.h"
-#include "reductions/block_scan.cuh"
+#include "reductions/look_back.cuh"
 
 namespace kp::reductions {
 namespace {
@@ -9,11 +9,6 @@ namespace {
 constexpr int kThreads = 256;
 
 // ---- Contiguous rows (inner == 1): one pass over the flat array, restarting at each row.
-//
-// A tile learns what precedes it from a tree with kWave children to a node. Each tile posts its own total,
-// and the last tile under a node posts that node's. A tile then joins the elder siblings of its ancestors,
-// one wave to a level. Unlike a look-back that stops at whichever prefix happens to be ready, this is always
-// the same sum.
 
 // Odd, so that threads reading their own consecutive items hit different shared-memory banks.
 template <class Value>
@@ -21,89 +16,7 @@ constexpr int kItems = sizeof(Value) == 4   ? 31
                        : sizeof(Value) == 8 ? 15
                                             : 7;
 
-// Atomic among the blocks of one device, and ordering nothing else.
-KP_DEVICE uint64_t load_relaxed(const uint64_t* address) {
-#if defined(__HIP__)
-  return __hip_atomic_load(address, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
-#else
-  uint64_t word;
-  asm volatile("ld.relaxed.gpu.u64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
-  return word;
-#endif
-}
-
-KP_DEVICE void store_relaxed(uint64_t* address, uint64_t word) {
-#if defined(__HIP__)
-  __hip_atomic_store(address, word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
-#else
-  asm volatile("st.relaxed.gpu.u64 [%0], %1;" : : "l"(address), "l"(word) : "memory");
-#endif
-}
-
-// A posted Carry. Each word holds 32 bits of the value beside the flags, so no fence is needed to read it.
-template <class Value>
-struct Post {
-  static constexpr int kWords = sizeof(Value) / 4;
-  static constexpr uint64_t kReady = uint64_t{1} << 32, kRestarts = uint64_t{1} << 33;
-  uint64_t words[kWords];
-
-  KP_DEVICE void write(Carry<Value> carry) {
-    const auto pieces = bit_cast<Pack<uint32_t, kWords>>(carry.value);
-#pragma unroll
-    for (int i = 0; i < kWords; ++i)
-      store_relaxed(words + i, pieces[i] | kReady | (carry.restarts ? kRestarts : 0));
-  }
-
-  KP_DEVICE Carry<Value> await() const {
-    Pack<uint32_t, kWords> pieces;
-    uint64_t shared_bits;
-    do {
-      shared_bits = ~uint64_t{0};
-#pragma unroll
-      for (int i = 0; i < kWords; ++i) {
-        const uint64_t word = load_relaxed(words + i);
-        pieces[i] = static_cast<uint32_t>(word);
-        shared_bits &= word;
-      }
-    } while (!(shared_bits & kReady));
-    return {bit_cast<Value>(pieces), (shared_bits & kRestarts) != 0};
-  }
-};
-
-// Room for the tree over `tiles`, whichever the wave size, and for the counter that hands them out.
-int64_t posts_for(int64_t tiles) { return tiles + tiles / (gpu::kMinWave - 1) + 2; }
-
-// The join of all tiles before this one. The tile's own total is taken from the last thread.
-template <class Monoid, class Value>
-KP_DEVICE Carry<Value> look_back(Post<Value>* posts, unsigned tile, Carry<Value> total) {
-  constexpr int kLevels = kThreads / gpu::kWave;
-  __shared__ Carry<Value> by_level[kLevels];
-  if (threadIdx.x == kThreads - 1) posts[tile].write(total);
-
-  const int lane = gpu::lane_index();
-  unsigned node = tile, nodes = gridDim.x;
-  bool completes_parent = node % gpu::kWave == gpu::kWave - 1;
-  for (int level = 0; level < gpu::wave_index(); ++level) {
-    posts += nodes;
-    node /= gpu::kWave;
-    nodes /= gpu::kWave;
-    completes_parent &= node % gpu::kWave == gpu::kWave - 1;
-  }
-  const int elders = node % gpu::kWave;
-  Carry<Value> carry{Monoid::identity(), false};
-  if (elders > 0) {
-    if (lane < elders || completes_parent) carry = posts[node - elders + lane].await();
-    carry = scan_wave<Monoid>(carry.value, gpu::ballot(carry.restarts), 1);
-    if (completes_parent && lane == gpu::kWave - 1) posts[nodes + node / gpu::kWave].write(carry);
-  }
-  if (lane == greater(elders - 1, 0)) by_level[gpu::wave_index()] = carry;
-  __syncthreads();
-
-  carry = by_level[kLevels - 1];
-#pragma unroll
-  for (int level = kLevels - 2; level >= 0; --level) carry = join<Monoid>(carry, by_level[level]);
-  return carry;
-}
+constexpr int64_t kMaxShortRowsSize = 1 << 19;
 
 // Tiles spend most of their time waiting for each other, so the speed depends on how many fit on a
 // multiprocessor. Copies that bypass the registers raise that from 5 to 7: 81% to 86% of copy on an H100.
@@ -139,14 +52,7 @@ __global__ void __launch_bounds__(kThreads,
   constexpr int kCount = kItems<Value>, kTile = kThreads * kCount;
   alignas(16) __shared__ Value values[kTile];
 
-  // A tile waits for earlier ones, which must therefore have started. CUDA starts blocks in order.
-  unsigned tile = blockIdx.x;
-#if defined(__HIP__)
-  __shared__ unsigned ticket;
-  if (threadIdx.x == 0) ticket = posts ? atomicAdd(reinterpret_cast<unsigned*>(posts), 1u) : 0;
-  __syncthreads();
-  tile = ticket;
-#endif
+  const unsigned tile = claim_tile(posts);
   const int64_t first = int64_t{tile} * kTile;
   // Item i of this thread is kThreads * i places on. A constant step makes those immediate offsets.
   const int left = lesser<int64_t>(size - first, kTile) - threadIdx.x;
@@ -203,7 +109,8 @@ __global__ void __launch_bounds__(kThreads,
 #pragma unroll
   for (int i = 1; i < kCount; ++i) own.value = advance(own.value, i);
   Carry<Value> before = scan_block_exclusive<Monoid, kThreads, 1>(own, 1);
-  if (posts) before = join<Monoid>(look_back<Monoid>(posts + 1, tile, join<Monoid>(before, own)), before);
+  if (posts)
+    before = join<Monoid>(look_back<Monoid, kThreads, false>(posts, tile, join<Monoid>(before, own)), before);
   const uint32_t continuing = ~restarts & (restarts - 1);
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
@@ -233,13 +140,34 @@ Post<Value>* take_posts(int64_t size, Workspace& workspace) {
   return tiles > 1 ? workspace.take<Post<Value>>(posts_for(tiles)) : nullptr;
 }
 
+// For a small array, where a tile's long walk would be most of the time: whole rows to a wave.
+template <class Array>
+__global__ void __launch_bounds__(kThreads) scan_short_rows(Array array, int size, int length, bool reverse) {
+  using Monoid = typename Array::Monoid;
+  const int lane = gpu::lane_index(), span = gpu::kWave / length * length;
+  const int step = int(gpu::grid_thread()) / gpu::kWave * span + lane;
+  const int place = reverse ? size - 1 - step : step;
+  const bool active = lane < span && step < size;
+  const auto value = active ? array.load(place) : Monoid::identity();
+  const auto scanned = scan_wave<Monoid>(value, gpu::ballot(lane % length == 0), 1);
+  if (active) array.store(place, scanned.value);
+}
+
 template <class Array, class Value>
 void launch_rows(Array array, int64_t size, int64_t length, bool reverse, Post<Value>* posts, Stream stream) {
+  if (length <= gpu::kMinWave && size <= kMaxShortRowsSize) {
+    const int wave = gpu::device_info(stream).wave_size;
+    const int64_t blocks = ceil_div(size / length, wave / length * (kThreads / wave));
+    return gpu::launch(scan_short_rows<Array>, {unsigned(blocks), kThreads}, stream, array, int(size),
+                       int(length), reverse);
+  }
   const int64_t tiles = tiles_for<Value>(size);
-  if (tiles == 1) posts = nullptr;
-  if (posts) gpu::fill_bytes(posts, 0, posts_for(tiles) * sizeof(Post<Value>), stream);
-  gpu::launch(scan_rows<Array>, {gpu::exact_blocks(tiles), kThreads}, stream, array, size, length,
-              gpu::Divider(length), reverse, posts);
+  const gpu::Grid grid{gpu::exact_blocks(tiles), kThreads};
+  const gpu::Divider by_length(length);
+  if (tiles == 1)
+    return gpu::launch(scan_rows<Array>, grid, stream, array, size, length, by_length, reverse, nullptr);
+  clear_posts(posts, tiles, stream);
+  gpu::launch_chained(scan_rows<Array>, grid, stream, array, size, length, by_length, reverse, posts);
 }
 
 // ---- Strided columns (inner > 1): a thread walks down one chunk of one column. Where the columns alone give
@@ -256,13 +184,13 @@ struct Chunking {
   bool reverse;
 };
 
-// `totals` is (outer, inner, chunks).
-template <class Array>
+// `totals` is (outer, inner, chunks). A thread has kBatch loads in flight.
+template <class Array, int kBatch>
 __global__ void __launch_bounds__(kThreads)
     scan_columns(Array array, Chunking chunking, bool only_totals, typename Array::Value* totals) {
   using Monoid = typename Array::Monoid;
   using Value = typename Array::Value;
-  constexpr int kBatch = 64 / sizeof(Value);  // loads in flight
+  gpu::join_chain();
   const Axis& axis = chunking.axis;
   if (gpu::grid_thread() >= axis.columns() * chunking.chunks) return;
   const auto [strip, inner] = chunking.by_inner(gpu::grid_thread());
@@ -314,13 +242,17 @@ void scan(Array array, Axis axis, bool reverse, Workspace& workspace, Stream str
   const int64_t chunks = ceil_div(axis.length, chunk_length);
   const Chunking chunking{axis,   chunks, chunk_length, gpu::Divider(axis.inner), gpu::Divider(chunks),
                           reverse};
-  const gpu::Grid grid{gpu::exact_blocks(ceil_div(columns * chunks, kThreads)), kThreads};
+  // Few threads are spread over more multiprocessors, since their loads may be scattered.
+  const unsigned threads = columns * chunks < kEnoughColumns / 4 ? 32 : kThreads;
+  const gpu::Grid grid{gpu::exact_blocks(ceil_div(columns * chunks, threads)), threads};
+  // A short batch leaves registers for more threads.
+  const auto kernel = axis.length <= 8 ? scan_columns<Array, 4> : scan_columns<Array, 64 / sizeof(Value)>;
   if (chunks > 1) {
-    gpu::launch(scan_columns<Array>, grid, stream, array, chunking, true, totals.data);
+    gpu::launch(kernel, grid, stream, array, chunking, true, totals.data);
     launch_rows(ScannedArray<typename Array::Monoid, Value, Value>{totals.data, totals.data},
                 columns * chunks, chunks, false, posts, stream);
   }
-  gpu::launch(scan_columns<Array>, grid, stream, array, chunking, false, totals.data);
+  gpu::launch_chained(kernel, grid, stream, array, chunking, false, totals.data);
 }
 
 }  // namespace

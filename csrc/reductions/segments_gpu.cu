@@ -3,8 +3,9 @@
 // The merged sequence of rows and end marks (see Split) is cut into tiles of equal length, one to a block, so
 // neither a huge segment nor a million empty ones can load one block more than another. A block reduces the
 // segments that lie within its tile, and leaves the two that cross its edges to `finish_crossing_segments`.
+// Where rows are single elements and tiles few, they look back to each other instead, which saves a launch.
 // The order of every addition follows from the offsets alone, so results repeat bit for bit.
-#include "reductions/block_scan.cuh"
+#include "reductions/look_back.cuh"
 #include "reductions/search.cuh"
 #include "reductions/segments.h"
 
@@ -13,27 +14,28 @@ namespace {
 
 constexpr int kThreads = 256;
 // Odd, so that threads reading their own consecutive items hit different shared-memory banks.
-constexpr int kItems = 15;
+constexpr int kManyItems = 15, kFewItems = 7;
 template <int kMaxWidth>
 constexpr int kFinishThreads = kMaxWidth == 1 ? 256 : 1024;
 constexpr int kSearchLanes = 8;
 // Up to about one resident wave of blocks, each searching for itself is cheaper than a launch.
-constexpr int64_t kMaxSelfSearchingBlocks = 512;
+constexpr int64_t kMaxSelfSearchingBlocks = 768;
+constexpr int64_t kMaxLookingBackBlocks = 512;
 
 template <class Value>
 struct Tiling {
   Segments segments;
   int64_t tiles;
-  int log_width;                  // a tile holds (kThreads >> log_width) * kItems rows or end marks
+  int log_width;
+  int length;                     // the rows or end marks in a tile
   int64_t first_column, columns;  // the strip of columns that this launch covers
   int64_t column_groups;
   bool splits_known;
-  Split* splits;  // tiles + 1
-  Value* heads;   // (tiles, columns): what a tile adds to the first segment that ends in it
-  Value* tails;   // (tiles, columns): what it adds to the segment that is still open at its end
+  Split* splits;       // tiles + 1
+  Value* heads;        // (tiles, columns): what a tile adds to the first segment that ends in it
+  Value* tails;        // (tiles, columns): what it adds to the segment that is still open at its end
+  Post<Value>* posts;  // in place of those three
 };
-
-KP_INLINE constexpr int tile_length(int log_width) { return (kThreads >> log_width) * kItems; }
 
 __device__ __attribute__((noinline)) void fail_on_offsets(bool is_csr) {
   KP_DEVICE_CHECK(!is_csr, "csr_matvec: " KP_BAD_INDPTR);
@@ -51,15 +53,17 @@ template <int kLanes>
 KP_DEVICE Split find_split(const Segments& segments, int64_t steps) {
   const int64_t first_row = segments.offsets[0], last_row = segments.offsets[segments.count];
   steps = lesser(steps, segments.rows + segments.count);
-  const int64_t ended =
-      partition_point<kLanes>(greater<int64_t>(0, steps - segments.rows), lesser(steps, segments.count),
-                              [&](int64_t segment) { return segments.end_mark(segment, first_row) < steps; });
+  const int64_t if_even = double(steps) * segments.count / double(segments.rows + segments.count + 1);
+  const int64_t ended = partition_point_near<kLanes>(
+      if_even, greater<int64_t>(0, steps - segments.rows), lesser(steps, segments.count),
+      [&](int64_t segment) { return segments.end_mark(segment, first_row) < steps; });
   require_valid_offsets(0 <= first_row && first_row <= last_row && last_row <= segments.rows, segments);
   return {ended, lesser(first_row + steps - ended, last_row)};
 }
 
 __global__ void __launch_bounds__(kThreads)
     find_splits(Segments segments, int64_t tiles, int length, Split* splits) {
+  gpu::join_chain();
   const int64_t tile = gpu::grid_thread() / kSearchLanes;
   const Split split = find_split<kSearchLanes>(segments, lesser(tile, tiles) * length);
   if (tile <= tiles && threadIdx.x % kSearchLanes == 0) splits[tile] = split;
@@ -68,10 +72,12 @@ __global__ void __launch_bounds__(kThreads)
 // A source starts the loads of a thread's items with fetch(), and turns them into Values with finish(). Work
 // in between overlaps the wait. Item i exists if i * kStride < left; rows of one element are dealt out to the
 // threads in turn, so that a wave reads contiguous memory, and wider rows kItems at a time.
-template <class T, int kWidest>
+template <class T, int kWidest, bool kSmall = false>
 struct DenseRows {
+  static constexpr bool kLooksBack = kSmall;
+  static constexpr int kItems = kSmall ? kFewItems : kManyItems;
   static constexpr int kMaxWidth = kWidest, kStride = kMaxWidth == 1 ? kThreads : 1;
-  static constexpr int kResidentBlocks = sizeof(Acc<T>) > 4 ? 4 : 6;
+  static constexpr int kResidentBlocks = kSmall || sizeof(Acc<T>) > 4 ? 4 : 6;
   const T* data;
   int64_t width;
 
@@ -102,7 +108,8 @@ struct DenseRows {
 
 template <class T, class Index>
 struct CsrProducts {
-  static constexpr int kMaxWidth = 1, kStride = kThreads;
+  static constexpr bool kLooksBack = false;
+  static constexpr int kItems = kManyItems, kMaxWidth = 1, kStride = kThreads;
   static constexpr int kResidentBlocks = sizeof(T) + sizeof(Index) > 8 ? 3 : 4;
   CsrEntries<T, Index> entries;
 
@@ -141,6 +148,7 @@ struct CsrProducts {
 };
 
 // The ends of the segments that finish in one tile, in shared memory.
+template <int kItems>
 struct TileEnds {
   // ends[s + 1] is the row, counted within the tile, before which its segment s ends.
   uint16_t ends[kThreads * kItems + 1];
@@ -171,7 +179,7 @@ struct TileEnds {
         valid &= relative <= static_cast<unsigned>(rows);
         const unsigned end = lesser<unsigned>(relative, kThreads * kItems - 1);
         ends[batch + i * kThreads + 1] = end;
-        reinterpret_cast<uint8_t*>(restart_bytes)[end + end / kItems] = 1;
+        reinterpret_cast<uint8_t*>(restart_bytes)[end + end / kItems * (16 - kItems)] = 1;
       }
     }
     return valid;
@@ -186,7 +194,7 @@ struct TileEnds {
 };
 
 // Scans a thread's own items in place, restarting at each item whose bit is set.
-template <class Monoid, class Value>
+template <class Monoid, class Value, int kItems>
 KP_DEVICE Carry<Value> scan_items(Value (&items)[kItems], uint32_t restarts) {
 #pragma unroll
   for (int i = 1; i < kItems; ++i) {
@@ -196,7 +204,7 @@ KP_DEVICE Carry<Value> scan_items(Value (&items)[kItems], uint32_t restarts) {
 }
 
 // Folds what came before the thread into those of its scanned items that precede its first restart.
-template <class Monoid, class Value>
+template <class Monoid, class Value, int kItems>
 KP_DEVICE void prepend(Value before, Value (&items)[kItems], uint32_t restarts) {
   const uint32_t continuing = ~restarts & (restarts - 1);
 #pragma unroll
@@ -211,30 +219,49 @@ __global__ void __launch_bounds__(kThreads, gpu::resident_blocks(kThreads, Sourc
                  SegmentOutput<Out> out) {
   using Value = typename Monoid::Value;
   constexpr bool kSingle = Source::kMaxWidth == 1;
+  constexpr int kItems = Source::kItems;
   __shared__ Value values[kThreads * kItems];
-  __shared__ TileEnds marks;
+  __shared__ TileEnds<kItems> marks;
   __shared__ Split found[2];
 
   const Segments& segments = tiling.segments;
+  if constexpr (Source::kLooksBack) {
+    tiling.splits = nullptr, tiling.splits_known = false;
+  } else {
+    tiling.posts = nullptr;
+  }
   if constexpr (kSingle) {  // Known values save a third of the instructions.
     tiling.log_width = tiling.first_column = 0;
     tiling.columns = tiling.column_groups = out.width = 1;
   }
-  const int width = 1 << tiling.log_width, length = tile_length(tiling.log_width);
+  const int width = 1 << tiling.log_width, length = (kThreads >> tiling.log_width) * kItems;
   const int thread_row = threadIdx.x >> tiling.log_width, thread_rows = kThreads >> tiling.log_width;
   const int thread_column = threadIdx.x & (width - 1);
   const unsigned groups = tiling.column_groups;
-  const int64_t tile = blockIdx.x / groups, column = int64_t{blockIdx.x % groups} * width + thread_column;
+  const unsigned block = claim_tile(tiling.posts);
+  const int64_t tile = block / groups, column = int64_t{block % groups} * width + thread_column;
   const bool has_column = column < tiling.columns;
 
   marks.clear();
-  if (tiling.splits_known) {
+  if constexpr (Source::kLooksBack) {
+    // Where the rows lie if the lengths are even. Their trip from memory then overlaps that of the search.
+    const int64_t likely = float(tile * length) * segments.rows / float(segments.rows + segments.count + 1);
+    if (const int64_t row = likely + threadIdx.x * kItems; row < segments.rows)
+      gpu::prefetch(source.data + row);
+  }
+  // The first blocks search for themselves rather than wait for `find_splits`. One at least must wait, so
+  // that the next launch follows both.
+  const bool ahead = tiling.splits_known && tiling.first_column == 0 &&
+                     block < lesser<unsigned>(kMaxSelfSearchingBlocks, gridDim.x - 1);
+  if (!ahead && !tiling.posts) gpu::join_chain();
+  if (tiling.splits_known && !ahead) {
     if (threadIdx.x < 2) found[threadIdx.x] = tiling.splits[tile + threadIdx.x];
   } else if (const int side = gpu::wave_index(); side < 2) {
     const Split split = find_split<gpu::kWave>(segments, (tile + side) * length);
     if (gpu::lane_index() == 0) {
       found[side] = split;
-      if (tiling.tiles > 1 && column == 0 && (side == 1 || tile == 0)) tiling.splits[tile + side] = split;
+      if (tiling.splits && !ahead && column == 0 && (side == 1 || tile == 0))
+        tiling.splits[tile + side] = split;
     }
   }
   __syncthreads();
@@ -253,6 +280,7 @@ __global__ void __launch_bounds__(kThreads, gpu::resident_blocks(kThreads, Sourc
   bool valid = segments.offsets.wide ? read_ends(static_cast<const int64_t*>(segments.offsets.data))
                                      : read_ends(static_cast<const int32_t*>(segments.offsets.data));
   require_valid_offsets(valid, segments);
+  const int64_t opening_row = Source::kLooksBack ? segments.offsets[begin.segment] : 0;
   Value items[kItems];
   source.finish(monoid, fetched, left, items);
 
@@ -273,7 +301,10 @@ __global__ void __launch_bounds__(kThreads, gpu::resident_blocks(kThreads, Sourc
   }
   const Carry<Value> own = scan_items<Monoid>(items, restarts);
   const Carry<Value> before = scan_block_exclusive<Monoid, kThreads, Source::kMaxWidth>(own, width);
-  if (thread_row == thread_rows - 1 && has_column && tiling.tiles > 1) {
+  Value inherited = Monoid::identity();
+  if (tiling.posts) {
+    inherited = look_back<Monoid, kThreads, true>(tiling.posts, tile, join<Monoid>(before, own)).value;
+  } else if (thread_row == thread_rows - 1 && has_column && tiling.splits) {
     tiling.tails[tile * tiling.columns + column] = join<Monoid>(before, own).value;
   }
   if (finished == 0) return;
@@ -292,7 +323,12 @@ __global__ void __launch_bounds__(kThreads, gpu::resident_blocks(kThreads, Sourc
     valid &= count >= 0;
     const Value value = values[last + (last / kItems * (width - 1) + thread_column) * kItems];
     if (s == 0 && tile > 0) {
-      tiling.heads[tile * tiling.columns + column] = count > 0 ? value : Monoid::identity();
+      const Value head = count > 0 ? value : Monoid::identity();
+      if constexpr (Source::kLooksBack) {
+        out.store(monoid, 0, 0, Monoid::combine(inherited, head), begin.row + count - opening_row);
+      } else {
+        tiling.heads[tile * tiling.columns + column] = head;
+      }
     } else {
       out.store(monoid, s, 0, value, count);
     }
@@ -317,6 +353,7 @@ __global__ void __launch_bounds__(kFinishThreads<kMaxWidth>)
   const int64_t tile = lesser(first_tile + thread_row, tiling.tiles - 1);
   const Value* tails = tiling.tails + lesser(column, tiling.columns - 1);
 
+  gpu::join_chain();
   const int64_t open_segment = tiling.splits[first_tile].segment;
   const int64_t segment = tiling.splits[tile].segment;
   const bool ends_here = segment != tiling.splits[tile + 1].segment;
@@ -331,7 +368,7 @@ __global__ void __launch_bounds__(kFinishThreads<kMaxWidth>)
   const int64_t opening_step = segments.offsets[open_segment] - segments.offsets[0] + open_segment;
   Value share = Monoid::identity();
 #pragma unroll 8
-  for (int64_t earlier = opening_step / tile_length(tiling.log_width) + thread_row; earlier < first_tile;
+  for (int64_t earlier = opening_step / tiling.length + thread_row; earlier < first_tile;
        earlier += thread_rows) {
     share = Monoid::combine(share, tails[earlier * tiling.columns]);
   }
@@ -359,13 +396,16 @@ void reduce_segments(Monoid monoid, Source source, const Segments& segments, Seg
   Tiling<Value> tiling{segments};
   while (1 << tiling.log_width < lesser<int64_t>(out.width, kMaxBlockWidth)) ++tiling.log_width;
   const int width = 1 << tiling.log_width;
-  const int length = tile_length(tiling.log_width);
+  const int length = tiling.length = (kThreads >> tiling.log_width) * Source::kItems;
   tiling.tiles = greater<int64_t>(1, ceil_div(segments.rows + segments.count, length));
   const int64_t all_groups = ceil_div(out.width, width);
 
   // A cap on temporary memory narrows the strip of columns that one launch covers.
   int64_t strip = out.width;
-  if (tiling.tiles > 1) {
+  const bool looks_back = Source::kLooksBack && tiling.tiles > 1;
+  const bool finishes_apart = tiling.tiles > 1 && !looks_back;
+  if (looks_back) tiling.posts = workspace.take<Post<Value>>(posts_for(tiling.tiles));
+  if (finishes_apart) {
     const int64_t per_group = 2 * tiling.tiles * width;
     tiling.splits = workspace.take<Split>(tiling.tiles + 1);
     const auto partials = workspace.take_up_to<Value>(per_group, all_groups * per_group);
@@ -374,7 +414,8 @@ void reduce_segments(Monoid monoid, Source source, const Segments& segments, Seg
   }
   if (workspace.measuring()) return;
 
-  if (tiling.tiles > 1) {
+  if (looks_back) clear_posts(tiling.posts, tiling.tiles, stream);
+  if (finishes_apart) {
     tiling.tails = tiling.heads + tiling.tiles * strip;
     tiling.splits_known = tiling.tiles * all_groups > kMaxSelfSearchingBlocks;
   }
@@ -386,14 +427,15 @@ void reduce_segments(Monoid monoid, Source source, const Segments& segments, Seg
   for (; tiling.first_column < out.width; tiling.first_column += strip) {
     tiling.columns = lesser(strip, out.width - tiling.first_column);
     tiling.column_groups = ceil_div(tiling.columns, width);
-    gpu::launch(reduce_tiles<Monoid, Source, Out>,
-                {gpu::exact_blocks(tiling.tiles * tiling.column_groups), kThreads}, stream, monoid, source,
-                tiling, out);
-    if (tiling.tiles == 1) continue;
+    gpu::launch_chained(reduce_tiles<Monoid, Source, Out>,
+                        {gpu::exact_blocks(tiling.tiles * tiling.column_groups), kThreads}, stream, monoid,
+                        source, tiling, out);
+    if (!finishes_apart) continue;
     const int64_t blocks =
         ceil_div(tiling.tiles, kFinishThreads<Source::kMaxWidth> / width) * tiling.column_groups;
-    gpu::launch(finish_crossing_segments<Monoid, Source::kMaxWidth, Out>,
-                {gpu::exact_blocks(blocks), kFinishThreads<Source::kMaxWidth>}, stream, monoid, tiling, out);
+    gpu::launch_chained(finish_crossing_segments<Monoid, Source::kMaxWidth, Out>,
+                        {gpu::exact_blocks(blocks), kFinishThreads<Source::kMaxWidth>}, stream, monoid,
+                        tiling, out);
   }
 }
 
@@ -401,7 +443,10 @@ void reduce_segments(Monoid monoid, Source source, const Segments& segments, Seg
 
 void reduce_segments_gpu(const SegmentReduction& problem, Workspace& workspace, Stream stream) {
   dispatch_segments(problem, [&]<class T>(auto monoid, const T* input, auto out) {
-    if (problem.width == 1) {
+    const int64_t steps = problem.segments.rows + problem.segments.count;
+    if (problem.width == 1 && steps <= kMaxLookingBackBlocks * kThreads * kFewItems) {
+      reduce_segments(monoid, DenseRows<T, 1, true>{input, 1}, problem.segments, out, workspace, stream);
+    } else if (problem.width == 1) {
       reduce_segments(monoid, DenseRows<T, 1>{input, 1}, problem.segments, out, workspace, stream);
     } else {
       reduce_segments(monoid, DenseRows<T, kMaxBlockWidth>{input, problem.width}, problem.segments, out,

@@ -118,5 +118,7 @@ def csr_matvec(case, R, lengths, columns):
     case.reference(call, context=lambda: kernels_py.accelerators(["torch"]))
     case.peer("torch", setup=with_torch)
     case.peer("cupy" if device == "cuda" else "scipy", setup=with_arrays)
+    if columns == "random":  # Any product must at least fetch each x[column], which the caches limit.
+        case.yardstick("gather alone", lambda: x.index_select(0, indices))
     case.check(rtol=0, atol=1e-4 * math.sqrt(sizes.max()))
     case.bytes = 8 * len(data) + 12 * R

@@ -28,6 +28,9 @@ SHAPES = [
     (1, 300, 1100),
     (1, 3, 40_000),
     (5000, 4, 3),
+    (70_001, 3, 1),
+    (3, 11, 90_001),
+    (40_001, 5, 7),
     (70, 33, 65),
 ]
 
@@ -79,6 +82,26 @@ def test_dtypes(device, dtype, axis):
         for backend in kp.built_backends(device):
             with kp.accelerators([backend]):
                 torch.testing.assert_close(getattr(kp, name)(a, axis), fold(wide, axis or 0).to(wanted))
+
+
+@pytest.mark.backends("native")
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32, torch.int64], ids=str)
+@pytest.mark.parametrize("shape", [(7, 67, 1), (2, 20_003, 1), (70_001, 3, 1), (3, 1001, 5)], ids=str)
+def test_rows_that_start_and_end_inside_a_wide_load(device, backend, dtype, shape):
+    if device.type == "cpu" and dtype.itemsize < 4:
+        dtype = torch.int32  # There, native has no kernel for narrow types.
+    a = torch.randint(3, (math.prod(shape) + 1,), device=device).to(dtype)[1:].view(shape)
+    for name in ("sum", "max", "argmin"):
+        expected = IN_TORCH[NAMES.index(name)](a.long(), 1)
+        result = getattr(kp, name)(a, 1)
+        assert torch.equal(result, expected.to(result.dtype)), name
+
+
+def test_nan_in_many_short_columns(device, backend):
+    a = torch.full((3, 70_000), -math.inf, device=device)
+    a[1:, 5], a[0, 6], a[2, 7] = math.nan, math.nan, 1
+    assert kp.argmax(a, 0)[4:8].tolist() == [0, 1, 0, 2]
+    assert kp.max(a, 0)[4:8].isnan().tolist() == [False, True, True, False]
 
 
 @every_backend
@@ -183,12 +206,12 @@ def test_each_list_governs_its_own_calls(device):
 
 
 def test_native_steps_aside_where_it_is_no_faster(device):
-    a = torch.ones(2**18, 4, device=device)
+    a = torch.ones(2**18 if device.type == "cpu" else 2**24, 4, device=device)
     with kp.accelerators(["native", "cub"]):
         kp.sum(a, 1)
         assert kp.last_dispatch().backend == "native"
         compiled = torch.compile(lambda a: kp.sum(a, 0), fullgraph=True, dynamic=True, backend="eager")
-        assert torch.equal(compiled(a.view(4, -1)), kp.sum(a.view(4, -1), 0))
+        assert torch.equal(compiled(a.view(64, -1)), kp.sum(a.view(64, -1), 0))
         assert kp.last_dispatch().backend == "torch"
         assert "as fast" in kp.last_dispatch().declined["native"]
 

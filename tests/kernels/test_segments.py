@@ -26,7 +26,9 @@ def lengths_of(kind, rows):
     if kind == "one":
         return torch.tensor([rows])
     if kind == "tile_edges":
-        return torch.tensor([3839, 3840, 0, 3838, 32767, 32768, 119, 120, 1] * (rows // 70_000 + 1))
+        return torch.tensor(
+            [1791, 1792, 0, 1790, 3839, 3840, 0, 3838, 32767, 32768, 119, 120, 1] * (rows // 70_000 + 1)
+        )
     if kind == "empty_runs":
         lengths = torch.zeros(rows, dtype=torch.int64)
         lengths[rows // 3], lengths[rows // 2] = rows // 2, 5
@@ -236,16 +238,6 @@ def test_bad_offsets(backend, assert_bad_value, damage):
 def test_bad_arguments(device, backend, data, offsets, mode, message):
     with pytest.raises(kp.ArgumentError, match=message):
         kp.segment_reduce(data.to(device), offsets.to(device), mode)
-
-
-@pytest.mark.skipif(bool(torch.version.hip), reason="ROCm has no CUB")
-def test_small_sums_are_left_to_cub(gpu):
-    with kp.accelerators(["native", "cub"]):
-        assert (
-            kp.segment_reduce(torch.ones(5000, device=gpu), torch.tensor([0, 5000], device=gpu)).item()
-            == 5000
-        )
-    assert kp.last_dispatch().backend == "cub"
 
 
 def test_more_than_2_to_the_31_rows(gpu, forced):

@@ -1,7 +1,6 @@
 """Which backend is fastest at reducing `(outer, length, inner)`, where `columns` is `outer * inner`.
 
-The limits are fitted to 7000 random shapes, dtypes and folds on an H100, and to a few dozen on an AMD EPYC.
-`native` wins where rows are short, or columns too few to fill the machine.
+The limits were measured on an H100 and an AMD EPYC. tests/studies/backend_choice.py checks those for GPUs.
 """
 
 import torch
@@ -29,23 +28,17 @@ def fastest_on_gpu(
     if length == 1:
         return "torch"
     if fold in (ARGMIN, ARGMAX):
-        saturates = columns > 2**19 if inner > 1 else length > 2**21 or (columns > 2**11 and length > 2**8)
-    elif inner > 1:
-        saturates = columns > 2**17 or length > 2**20
-    elif columns == 1:
-        # torch keeps to a single block for longer than the others, which pays only up to here.
-        if length <= 2**14:
-            return "cub" if has_cub and length * dtype.itemsize <= 2**14 else "torch"
-        if has_cub:
-            return "cub"
-        saturates = length > 2**19
-    elif has_cub:
-        # CUB gives each row a block, which suits rows that are neither many and short nor few and long.
-        shortest = 0 if columns <= 2**9 else 2**10 if fold in (SUM, PROD) else 2**12
-        return "cub" if shortest < length <= (2**14 if columns <= 2**6 else 2**15) else "native"
-    else:
-        saturates = columns > 2**11 and length > 2**7
-    return "torch" if saturates else "native"
+        return "native"
+    if dtype.itemsize < 4:
+        # Where four columns are aligned torch loads them at once, which pays on columns of middling length.
+        packs = inner % 4 == 0 and inner >= 2**13 and 2**4 < length <= 2**8 and columns * length >= 2**23
+        return "torch" if packs else "native"
+    # Otherwise the others keep up only where all run at the speed of memory.
+    if columns * length < 2**26:
+        return "native"
+    if columns == 1:
+        return "cub" if has_cub else "torch"
+    return "torch" if inner >= 2**15 and length > 2**5 else "native"
 
 
 def _torch_widens_first(dtype: torch.dtype, fold: int) -> bool:

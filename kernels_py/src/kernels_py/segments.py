@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernels_py.backends import Backend, Operator, get_routine_accelerators
+from kernels_py.backends import Backend, Operator
 from kernels_py.checks import (
     ArgumentError,
     Dim,
@@ -30,7 +30,7 @@ from kernels_py.folds import (
     widened,
     widest_float,
 )
-from kernels_py.library import ACCELERATOR, NativeOp
+from kernels_py.library import NativeOp
 
 _FOLDS = {"sum": SUM, "mean": MEAN, "min": MIN, "max": MAX}
 
@@ -245,14 +245,7 @@ def _native(data: Tensor, offsets: Tensor, fold: int, cap: int) -> Any:
 
 
 def _native_declines(data: Tensor, offsets: Tensor, fold: int, cap: int) -> str | None:
-    if 0 in data.shape[1:]:
-        return "the rows are empty"
-    # Past one tile the native kernel needs a second launch, which on an H100 costs as much as one CUB
-    # block takes for 2^14 values. So up to there CUB is no slower, whatever the lengths.
-    small = data.is_cuda and fold == SUM and 3840 < data.numel() <= 2**14 and offsets.numel() <= 2**10
-    if small and ACCELERATOR == "cuda" and "cub" in get_routine_accelerators():
-        return None if _cub_declines(data, offsets, fold, cap) else "cub is as fast on this shape"
-    return None
+    return "the rows are empty" if 0 in data.shape[1:] else None
 
 
 def _cub(data: Tensor, offsets: Tensor, fold: int, cap: int) -> Any:
