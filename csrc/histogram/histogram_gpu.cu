@@ -164,7 +164,9 @@ void fill(const Problem& problem, Workspace& workspace, Stream stream) {
               slacks, static_cast<int64_t*>(problem.totals));
 
   const gpu::DeviceInfo& device = gpu::device_info(stream);
-  int windows = ceil_div(bins, device.max_shared_bytes / sizeof(Tally<Weight>));
+  // Many edges of a half type repeat and must be searched, which needs room for them in the L1 cache.
+  const int room = kIsHalf<T> ? device.max_shared_bytes / 4 * 3 : device.max_shared_bytes;
+  int windows = ceil_div(bins, room / sizeof(Tally<Weight>));
   // With few elements to a bin, clearing and merging the blocks' tables would be most of the work.
   const bool shared = windows <= kMaxWindows && (bins <= 4 * kThreads || problem.size >= int64_t{64} * bins);
   if (!shared) windows = 1;

@@ -67,13 +67,11 @@ KP_DEVICE Value fold_neighbours(Value value, int parts, Value* exchange) {
   return value;
 }
 
-// How many chunks to cut `rounds` rounds of loads into, where each chunk keeps `threads` threads busy.
-int64_t chunks_for(int64_t rounds, int64_t threads) {
+// How many chunks to cut `rounds` rounds of loads into, to have `wanted` threads where one chunk has
+// `threads`.
+int64_t chunks_for(int64_t rounds, int64_t threads, int64_t wanted) {
   // A second launch costs as much as a few rounds of loads, and gains less the fuller the GPU already is.
-  if (rounds <= (threads >= kResidentThreads / 2 ? 16 : 2)) return 1;
-  // More threads than fit at once even out the end of a long launch, and only add partials to a short one.
-  const int64_t wanted = greater(kResidentThreads, lesser(rounds * threads / 8, kWantedThreads / 2));
-  return lesser(wanted / threads, rounds);
+  return rounds <= (threads >= kResidentThreads / 2 ? 16 : 2) ? 1 : lesser(wanted / threads, rounds);
 }
 
 // ---- Any layout
@@ -89,16 +87,20 @@ struct Layout {
   KP_INLINE int64_t blocks() const { return ceil_div(ceil_div(axis.columns(), width), units_per_block()); }
 };
 
-Layout lay_out(Axis axis, int64_t max_chunks) {
-  const int width = lesser<int64_t>(axis.inner, 32);
+Layout lay_out(Axis axis, int element_bytes, int64_t max_chunks) {
+  // A small array costs its rounds of loads rather than their bytes, and a block to each column takes fewest.
+  const int width = axis.size() <= 1 << 15 && axis.length >= kThreads ? 1 : lesser<int64_t>(axis.inner, 32);
   int parts = 1;
   while (width * parts * 2 <= kThreads && parts * kBatch < axis.length) {
-    // Once a wave reads contiguous memory, more parts only lengthen the final exchange.
-    const bool enough = axis.columns() * parts >= kResidentThreads && axis.length / parts <= 256;
-    if (width * parts >= 16 && enough) break;
+    // Once a wave reads contiguous memory, or little enough for the L1 cache, more parts only lengthen the
+    // final exchange.
+    const bool gathers = width * parts >= 16 || (width > 1 && axis.length * element_bytes <= 96 * parts);
+    if (gathers && axis.columns() * parts >= kResidentThreads / 2 && axis.length / parts <= 256) break;
     parts *= 2;
   }
-  const int64_t chunks = chunks_for(axis.length / (parts * kBatch), axis.columns() * parts);
+  // More threads than fit at once even out the end of a long launch, and only add partials to a short one.
+  const int64_t wanted = axis.size() < 1 << 25 ? kResidentThreads : kWantedThreads / 2;
+  const int64_t chunks = chunks_for(axis.length / (parts * kBatch), axis.columns() * parts, wanted);
   const int64_t chunk_length =
       round_up(ceil_div(axis.length, greater<int64_t>(1, lesser(chunks, max_chunks))), parts * kBatch);
   return {axis, gpu::Divider(axis.inner), width, parts, ceil_div(axis.length, chunk_length), chunk_length};
@@ -269,15 +271,17 @@ struct RowLayout {
 
 RowLayout lay_out_rows(Axis axis, int pack_size, int64_t max_chunks) {
   const int64_t batches = ceil_div(axis.length, pack_size * kPacks);
-  // A large block pays only where it saves the second launch.
-  const int most = axis.outer <= 256 && batches <= 2 * kMaxRowThreads ? kMaxRowThreads : kThreads;
+  // Large blocks pay only where they save the second launch, and all fit at once.
+  const int large = axis.outer * kMaxRowThreads <= kResidentThreads ? kMaxRowThreads : kMaxRowThreads / 2;
+  const int most = axis.outer * large <= kResidentThreads && batches <= 2 * large ? large : kThreads;
   int parts = 4;
   while (parts < lesser<int64_t>(most, batches) && (parts < 32 || axis.outer * parts < kWantedThreads))
     parts *= 2;
   // With threads to spare, fewer of them waste less on a last round that is nearly empty.
-  while (parts > 32 && axis.outer * parts >= 4 * kResidentThreads && parts < batches && batches < 3 * parts)
+  while (parts > 32 && axis.outer * parts >= 4 * kResidentThreads && batches % parts && batches < 3 * parts)
     parts /= 2;
-  const int64_t chunks = lesser(chunks_for(ceil_div(batches, parts), axis.outer * parts), max_chunks);
+  const int64_t chunks =
+      lesser(chunks_for(ceil_div(batches, parts), axis.outer * parts, kWantedThreads / 2), max_chunks);
   const int64_t chunk_length =
       round_up(ceil_div(axis.length, greater<int64_t>(chunks, 1)), parts * pack_size * kPacks);
   return {axis, __builtin_ctz(parts), ceil_div(axis.length, chunk_length), chunk_length};
@@ -346,8 +350,8 @@ void reduce(Monoid monoid, Axis axis, const T* input, Out* output, Workspace& wo
                        gpu::Divider(axis.inner), step, input, output);
   }
   const bool by_rows = axis.inner == 1 && axis.length >= kMinRowPacks * kPackSize<T>;
-  int64_t chunks =
-      by_rows ? lay_out_rows(axis, kPackSize<T>, kMaxChunks).chunks : lay_out(axis, kMaxChunks).chunks;
+  int64_t chunks = by_rows ? lay_out_rows(axis, kPackSize<T>, kMaxChunks).chunks
+                           : lay_out(axis, sizeof(T), kMaxChunks).chunks;
   const auto partials = workspace.take_up_to<Value>(0, chunks > 1 ? chunks * axis.columns() : 0);
   if (workspace.measuring()) return;
 
@@ -366,13 +370,13 @@ void reduce(Monoid monoid, Axis axis, const T* input, Out* output, Workspace& wo
     gpu::launch(reduce_rows<Monoid, T, Out>, {blocks, dim3(threads)}, stream, monoid, first, input,
                 partials.data, output);
   } else {
-    const Layout first = lay_out(axis, max_chunks);
+    const Layout first = lay_out(axis, sizeof(T), max_chunks);
     chunks = first.chunks;
     gpu::launch(reduce_columns<Monoid, T, Out>, grid(first), stream, monoid, first, input, partials.data,
                 output);
   }
   if (chunks == 1) return;
-  const Layout second = lay_out({axis.columns(), chunks, 1}, 1);
+  const Layout second = lay_out({axis.columns(), chunks, 1}, sizeof(Value), 1);
   gpu::launch_chained(reduce_columns<OfPartials<Monoid>, Value, Out>, grid(second), stream,
                       OfPartials<Monoid>{monoid}, second, partials.data, static_cast<Value*>(nullptr),
                       output);

@@ -16,7 +16,7 @@ constexpr int kItems = sizeof(Value) == 4   ? 31
                        : sizeof(Value) == 8 ? 15
                                             : 7;
 
-constexpr int64_t kMaxShortRowsSize = 1 << 19;
+constexpr int64_t kMaxShortRow = 128, kMaxShortRowsSize = 1 << 19;
 
 // Tiles spend most of their time waiting for each other, so the speed depends on how many fit on a
 // multiprocessor. Copies that bypass the registers raise that from 5 to 7: 81% to 86% of copy on an H100.
@@ -144,20 +144,32 @@ Post<Value>* take_posts(int64_t size, Workspace& workspace) {
 template <class Array>
 __global__ void __launch_bounds__(kThreads) scan_short_rows(Array array, int size, int length, bool reverse) {
   using Monoid = typename Array::Monoid;
-  const int lane = gpu::lane_index(), span = gpu::kWave / length * length;
-  const int step = int(gpu::grid_thread()) / gpu::kWave * span + lane;
-  const int place = reverse ? size - 1 - step : step;
-  const bool active = lane < span && step < size;
-  const auto value = active ? array.load(place) : Monoid::identity();
-  const auto scanned = scan_wave<Monoid>(value, gpu::ballot(lane % length == 0), 1);
-  if (active) array.store(place, scanned.value);
+  const int lane = gpu::lane_index(), span = greater(gpu::kWave / length, 1) * length;
+  const int first = int(gpu::grid_thread()) / gpu::kWave * span;
+  const int left = lesser(span, size - first) - lane;
+  const auto place = [&](int i) {
+    const int step = first + lane + i * gpu::kWave;
+    return reverse ? size - 1 - step : step;
+  };
+  constexpr int kRounds = kMaxShortRow / gpu::kWave;
+  typename Array::Value values[kRounds];
+#pragma unroll
+  for (int i = 0; i < kRounds; ++i)
+    values[i] = i * gpu::kWave < left ? array.load(place(i)) : Monoid::identity();
+#pragma unroll
+  for (int i = 0; i < kRounds; ++i) {
+    if (i * gpu::kWave >= span) break;
+    values[i] = scan_wave<Monoid>(values[i], gpu::ballot(lane % length == 0), 1).value;
+    if (i > 0) values[i] = Monoid::combine(gpu::shuffle(values[i - 1], gpu::kWave - 1), values[i]);
+    if (i * gpu::kWave < left) array.store(place(i), values[i]);
+  }
 }
 
 template <class Array, class Value>
 void launch_rows(Array array, int64_t size, int64_t length, bool reverse, Post<Value>* posts, Stream stream) {
-  if (length <= gpu::kMinWave && size <= kMaxShortRowsSize) {
+  if (length <= kMaxShortRow && size <= kMaxShortRowsSize) {
     const int wave = gpu::device_info(stream).wave_size;
-    const int64_t blocks = ceil_div(size / length, wave / length * (kThreads / wave));
+    const int64_t blocks = ceil_div(size / length, greater<int64_t>(wave / length, 1) * (kThreads / wave));
     return gpu::launch(scan_short_rows<Array>, {unsigned(blocks), kThreads}, stream, array, int(size),
                        int(length), reverse);
   }

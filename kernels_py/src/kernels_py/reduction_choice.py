@@ -37,7 +37,7 @@ def fastest_on_gpu(
     if columns * length < 2**26:
         return "native"
     if columns == 1:
-        return "cub" if has_cub else "torch"
+        return "native" if fold != SUM else "cub" if has_cub else "torch"
     return "torch" if inner >= 2**15 and length > 2**5 else "native"
 
 
