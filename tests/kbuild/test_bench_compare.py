@@ -65,11 +65,18 @@ def test_one_sample_decides_only_a_large_change(interleaved):
     assert verdict(case("a", 100), case("a", 200, count=1), interleaved=interleaved) == "slower"
 
 
-def test_unlucky_processes_and_few_pairs_decide_nothing():
+def test_unlucky_processes_and_few_pairs_raise_no_alarm():
     unlucky = case("a", 100, count=60)
     unlucky.backends[0].samples[20:] = [107.0] * 40
-    assert verdict(case("a", 100, count=60), unlucky, interleaved=True) == "unclear"
+    assert verdict(case("a", 100, count=60), unlucky, interleaved=True) == "same"
     assert verdict(case("a", 100, count=4), case("a", 108, count=4), interleaved=True) == "unclear"
+
+
+def test_a_slowdown_shows_in_the_quiet_rounds_of_a_busy_machine():
+    old, new = case("a", 100, count=60), case("a", 110, count=60)
+    old.backends[0].samples[15:] = [250.0, 180.0, 130.0] * 15
+    new.backends[0].samples[15:] = [140.0, 190.0, 260.0] * 15
+    assert verdict(old, new, interleaved=True) == "slower"
 
 
 def test_a_changed_workload_is_not_a_changed_speed():

@@ -109,7 +109,7 @@ def test_nothing_to_run_is_a_usage_error(tmp_path):
 
 
 def test_builds_take_turns_and_a_difference_is_confirmed_in_fresh_processes(tmp_path, monkeypatch):
-    monkeypatch.setattr("kbuild.bench.interleaving.FURTHER_LOOKS", 1)
+    monkeypatch.setattr("kbuild.bench.interleaving.MOST_FURTHER_LOOKS", 1)
     (tmp_path / "bench_turns.py").write_text(
         "import os, time\n"
         "from kbuild.bench import benchmark\n"

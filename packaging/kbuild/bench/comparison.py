@@ -1,5 +1,6 @@
 """Whether the project's own backends became faster or slower between two runs."""
 
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ SEPARATE_SAME = 0.10
 # A slowdown so great that it leaves time for few samples must not escape for that reason.
 FEW_SAMPLES_THRESHOLD = 0.75
 FEWEST_PAIRS = 6
-TOO_BUSY = "the machine was too busy"
+_PAIRS_FOR_99_PERCENT = 8
 _FEW_SAMPLES = "too few samples; raise --time"
 
 
@@ -142,7 +143,9 @@ class _Pair:
             return
         paired = min(len(was.samples), len(now.samples)) >= FEWEST_PAIRS and not (was.waited or now.waited)
         if paired and self._took_turns:
-            ratio, change.verdict, change.reason = self._interleaved(was, now)
+            pairs = _quietest(was, now)
+            change.old_us, change.new_us = map(statistics.median, zip(*pairs, strict=True))
+            ratio, change.verdict, change.reason = self._interleaved(pairs)
         else:
             change.old_us, change.new_us = min(was.samples), min(now.samples)
             ratio, change.verdict, change.reason = self._separate(old, new, was, now)
@@ -150,16 +153,13 @@ class _Pair:
         if ratio.bounded:
             change.low, change.high = ratio.low, ratio.high
 
-    def _interleaved(self, was: Measurement, now: Measurement) -> tuple[Estimate, Verdict, str]:
-        ratios = [after / before for before, after in zip(was.samples, now.samples, strict=False)]
-        ratio = stats.median(ratios, confidence=0.99)
+    def _interleaved(self, pairs: list[tuple[float, float]]) -> tuple[Estimate, Verdict, str]:
+        ratio = stats.median([after / before for before, after in pairs], confidence=0.99)
         limit = 1 + (self.threshold or INTERLEAVED_THRESHOLD)
         margin = 1 + (limit - 1) / 2
-        # Samples pooled from several processes: the fast end shows each build in its luckiest one.
-        at_best = statistics.quantiles(now.samples)[0] / statistics.quantiles(was.samples)[0]
-        if min(ratio.value, at_best) > limit and ratio.low > margin:
+        if ratio.value > limit and ratio.low > margin:
             return ratio, "slower", ""
-        if max(ratio.value, at_best) < 1 / limit and ratio.high < 1 / margin:
+        if ratio.value < 1 / limit and ratio.high < 1 / margin:
             return ratio, "faster", ""
         if 1 / limit <= ratio.low and ratio.high <= limit:
             return ratio, "same", ""
@@ -186,7 +186,7 @@ class _Pair:
         # Threads that mostly wait also spin for one another, so taking off the wait is not enough.
         is_lone = slower_one.disturbed and not slower_one.waited and len(slower_one.samples) < 3
         if is_lone or slower_one.waited > 0.5:
-            return ratio, "unclear", TOO_BUSY
+            return ratio, "unclear", "the machine was too busy"
         if low > limit:
             return ratio, "slower", ""
         if high < 1 / limit:
@@ -198,6 +198,12 @@ class _Pair:
         if low <= 1 / limit or high >= limit:
             return ratio, "unclear", "the machine was busier or slower in one run"
         return ratio, "unclear", "too small to tell from separate runs; use bench --against"
+
+
+def _quietest(was: Measurement, now: Measurement) -> list[tuple[float, float]]:
+    """The fastest quarter of the pairs: the moments, and the processes, that were kindest to both builds."""
+    pairs = sorted(zip(was.samples, now.samples, strict=False), key=math.prod)
+    return pairs[: max(_PAIRS_FOR_99_PERCENT, len(pairs) // 4)]
 
 
 def _ours(case: CaseResult | None) -> dict[str, Measurement]:

@@ -2,20 +2,22 @@
 
 import dataclasses
 
-from kbuild.bench.comparison import INTERLEAVED_THRESHOLD, TOO_BUSY, Change, compare
+from kbuild.bench.comparison import INTERLEAVED_THRESHOLD, Change, compare
 from kbuild.bench.results import Run
 from kbuild.bench.session import Observer, Options, Session, Subject
 
 # Where memory happens to lie can make one process several percent slower than its twin for as long as it
 # lives. No number of samples averages that out; other processes do.
-FURTHER_LOOKS = 2
+CONFIRMING_LOOKS = 2
+# Where noise still leaves the question open.
+MOST_FURTHER_LOOKS = 5
 
 
 def interleave(old: Subject, new: Subject, options: Options, observe: Observer) -> None:
     Session([old, new], options).run(observe)
-    for _ in range(FURTHER_LOOKS):
+    for looks in range(MOST_FURTHER_LOOKS):
         changes = compare([old.run], [new.run], options.threshold).changes
-        doubtful = {(each.case, each.device) for each in changes if _needs_another_look(each)}
+        doubtful = {(each.case, each.device) for each in changes if _needs_another_look(each, looks, options)}
         if not doubtful:
             return
         again = [dataclasses.replace(each, run=Run(), time_peers=False) for each in (old, new)]
@@ -23,10 +25,13 @@ def interleave(old: Subject, new: Subject, options: Options, observe: Observer) 
         _pool(old.run, new.run, again[0].run, again[1].run)
 
 
-def _needs_another_look(change: Change) -> bool:
-    if change.ratio is None or change.verdict == "same" or change.reason == TOO_BUSY:
+def _needs_another_look(change: Change, looks: int, options: Options) -> bool:
+    if change.ratio is None:
         return False
-    return change.verdict != "unclear" or change.ratio > 1 + INTERLEAVED_THRESHOLD / 2
+    margin = 1 + (options.threshold or INTERLEAVED_THRESHOLD) / 2
+    if change.verdict == "unclear":
+        return change.high is None or change.high > margin
+    return looks < CONFIRMING_LOOKS and (change.verdict != "same" or change.ratio > margin)
 
 
 def _pool(*runs: Run) -> None:

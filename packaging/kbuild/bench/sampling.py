@@ -16,7 +16,7 @@ ENOUGH_ROUNDS = 12
 FEWEST_ROUNDS = 3
 LOW_NOISE = 0.005
 # On a busy machine, sampling may take this many times as long to make up for what was disturbed.
-OVERTIME = 4
+OVERTIME = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,13 +60,15 @@ class _WorkerLost(Exception):
     """The inputs went with the worker, so the pass starts again without the backend to blame."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Contender:
     side: Side
     measurement: Measurement
     readings: list[dict[str, Any]] = field(default_factory=list)
     spent: float = 0.0
     productive: float = 0.0
+    #: The same backend in each build that is being timed, this one included.
+    twins: list["_Contender"] = field(default_factory=list, repr=False)
 
     def ask(self, request: str, **arguments: Any) -> Any:
         """The reply, or None once the measurement says why there is none."""
@@ -85,11 +87,14 @@ class _Contender:
         return self.measurement.status == "ok"
 
     def has_time(self, share: float) -> bool:
-        return self.productive < share and self.spent < OVERTIME * share
+        productive = statistics.fmean(twin.productive for twin in self.twins)
+        return productive < share and statistics.fmean(twin.spent for twin in self.twins) < OVERTIME * share
 
     def kept(self) -> list[dict[str, Any]]:
-        """The readings that nothing disturbed, if there are any."""
-        return [reading for reading in self.readings if not reading["disturbed"]] or self.readings
+        """The readings that nothing disturbed, if there are any. Twins keep the same rounds, as pairs."""
+        rounds = zip(self.readings, *(twin.readings for twin in self.twins if twin.ok), strict=False)
+        paired = [each[0] for each in rounds if not any(reading["disturbed"] for reading in each)]
+        return paired or [reading for reading in self.readings if not reading["disturbed"]] or self.readings
 
 
 def measure(sides: Sequence[Side], seconds: float) -> Iterator[list[CaseResult | None]]:
@@ -180,6 +185,10 @@ def _take_turns(contenders: list[_Contender], seconds: float, paired: bool) -> l
             if warm["device"] < seconds / ENOUGH_ROUNDS:
                 contender.ask("sample", span=span)  # Warms caches, and sizes the batches.
 
+    for contender in active:
+        contender.twins = [
+            each for each in active if each.measurement.backend == contender.measurement.backend
+        ]
     controls = [_control(contenders[0])]
     order = random.Random(0)
     share = seconds / max(1, len(active))

@@ -61,6 +61,8 @@ class CpuClock:
     # Waits this short are the pool waking up, which belongs to the call.
     WAKING_SECONDS = 200e-6
     PATIENCE = 20
+    # The first batches after another's turn meet cold caches, which matters to calls up to this long.
+    WARM_BATCHES, COLD_SECONDS = 3, 5e-3
 
     def __init__(self, placement: ThreadPlacement) -> None:
         self._placement = placement
@@ -74,7 +76,7 @@ class CpuClock:
         calls = _fitting(self.BATCH_SECONDS, timed.seconds, 1000)
         self._placement.go_home()
         deadline = perf_counter() + self.PATIENCE * span
-        batches, productive = [], 0.0
+        batches, productive, undisturbed = [], 0.0, 0
         waits = self._placement.seconds_waited()
         while True:
             seconds = _per_call(timed.call, calls) * calls
@@ -83,7 +85,9 @@ class CpuClock:
             disturbed = waited > max(DISTURBED_SHARE * seconds, self.WAKING_SECONDS)
             batches.append((disturbed, seconds, waited))
             productive += 0 if disturbed else seconds
-            if (not disturbed and productive + seconds > span) or perf_counter() > deadline:
+            undisturbed += not disturbed
+            is_warm = undisturbed >= self.WARM_BATCHES or seconds > self.COLD_SECONDS
+            if (not disturbed and is_warm and productive + seconds > span) or perf_counter() > deadline:
                 break
         disturbed, seconds, waited = min(batches)
         timed.seconds = seconds / calls
