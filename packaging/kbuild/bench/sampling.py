@@ -15,6 +15,8 @@ MOST_ROUNDS = 60
 ENOUGH_ROUNDS = 12
 FEWEST_ROUNDS = 3
 LOW_NOISE = 0.005
+# How close a quarter of the samples come to the best one, once the machine has had quiet moments.
+SETTLED = 1.06
 # On a busy machine, sampling may take this many times as long to make up for what was disturbed.
 OVERTIME = 6
 
@@ -86,9 +88,10 @@ class _Contender:
     def ok(self) -> bool:
         return self.measurement.status == "ok"
 
-    def has_time(self, share: float) -> bool:
+    def has_time(self, share: float, extended: bool) -> bool:
         productive = statistics.fmean(twin.productive for twin in self.twins)
-        return productive < share and statistics.fmean(twin.spent for twin in self.twins) < OVERTIME * share
+        spent = statistics.fmean(twin.spent for twin in self.twins)
+        return (extended or productive < share) and spent < OVERTIME * share
 
     def kept(self) -> list[dict[str, Any]]:
         """The readings that nothing disturbed, if there are any. Twins keep the same rounds, as pairs."""
@@ -192,7 +195,7 @@ def _take_turns(contenders: list[_Contender], seconds: float, paired: bool) -> l
     controls = [_control(contenders[0])]
     order = random.Random(0)
     share = seconds / max(1, len(active))
-    for rounds in range(1, MOST_ROUNDS + 1):
+    for rounds in range(1, OVERTIME * MOST_ROUNDS + 1):
         # Shuffled, since a backend inherits caches and spinning threads from the one before it.
         for contender in order.sample(active, len(active)):
             start = time.perf_counter()
@@ -201,8 +204,13 @@ def _take_turns(contenders: list[_Contender], seconds: float, paired: bool) -> l
                 contender.productive += reading["productive"]
             contender.spent += time.perf_counter() - start
         controls.append(_control(contenders[0]))
-        active = [each for each in active if each.ok and (rounds < FEWEST_ROUNDS or each.has_time(share))]
-        if not active or (not paired and all(map(_is_steady, active))):
+        # A run by itself will be compared by its best sample, so it waits for a quiet moment.
+        extended = not paired and any(map(_is_unsettled, active))
+        active = [
+            each for each in active if each.ok and (rounds < FEWEST_ROUNDS or each.has_time(share, extended))
+        ]
+        steady = not paired and all(map(_is_steady, active))
+        if not active or steady or (rounds >= MOST_ROUNDS and not extended):
             break
     for contender in contenders:
         if contender.ok:
@@ -226,6 +234,13 @@ def _microseconds(contender: _Contender, metric: str) -> list[float]:
 def _is_steady(contender: _Contender) -> bool:
     samples = _microseconds(contender, contender.side.description["metric"])
     return len(samples) >= ENOUGH_ROUNDS and stats.noise(samples) < LOW_NOISE
+
+
+def _is_unsettled(contender: _Contender) -> bool:
+    if contender.side.listed.device != "cpu" or contender.measurement.role != "ours" or not contender.ok:
+        return False
+    samples = sorted(_microseconds(contender, contender.side.description["metric"]))
+    return samples[len(samples) // 4] > SETTLED * samples[0]
 
 
 def _summarise(contender: _Contender) -> None:

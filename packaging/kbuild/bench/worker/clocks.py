@@ -15,7 +15,7 @@ from typing import Any, Callable, Iterator
 import torch
 
 from kbuild.bench.authoring import Call
-from kbuild.bench.worker.host import MIB, ThreadPlacement
+from kbuild.bench.worker.host import MIB, ThreadPlacement, merge_free_scraps
 
 DISTURBED_SHARE = 0.1
 
@@ -74,6 +74,7 @@ class CpuClock:
     def sample(self, timed: Timed, span: float) -> Sample:
         """The best of the batches that fit `span`. Those that had to wait for a core use none of it."""
         calls = _fitting(self.BATCH_SECONDS, timed.seconds, 1000)
+        merge_free_scraps()
         self._placement.go_home()
         deadline = perf_counter() + self.PATIENCE * span
         batches, productive, undisturbed = [], 0.0, 0

@@ -23,6 +23,19 @@ def settle_malloc() -> None:
     libc.mallopt(trim_threshold, 1024 * MIB)
 
 
+def merge_free_scraps() -> None:
+    """Have glibc merge the scraps that aligned allocations leave in its per-thread cache.
+
+    They keep a freed tensor's block from being reused, so that by luck one process walks through two or
+    three times the memory of its twin, and is slower by half. Fresh blocks, freed first, take their place.
+    """
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    for size in range(24, 200, 16):
+        for block in reversed([libc.malloc(size) for _ in range(16)]):
+            libc.free(ctypes.c_void_p(block))
+
+
 def _core_of(cpu: int) -> str:
     siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
     return siblings.read_text() if siblings.exists() else ""
