@@ -152,7 +152,10 @@ def test_a_name_that_the_compilers_spell_differently_is_caught_at_the_link(bench
     )
     write(bench.torch / "include", {"ATen/tagged.h": declaration})
     bench.write(a_cpp=answering("b()", TORCH + "#include <ATen/tagged.h>\n"), b_cpp="int b() { return 9; }")
-    through_archive = "ar rcs libparts.a *.cpp.o; $CXX -shared -Wl,-u,answer -L. -lparts -o library.so"
+    through_archive = (
+        "mkdir x y; cp b.cpp.o x/same.o; cp a.cpp.o y/same.o; ar qc libparts.a x/same.o y/same.o; "
+        "$CXX -shared -Wl,-u,answer -L. -lparts -o library.so"
+    )
     assert bench.answer(link=through_archive * archived) == 9
     assert "unresolved" in str(bench.launcher.notes)
 

@@ -1,11 +1,11 @@
 """Links, and compiles again where only the link shows that an object was made the wrong way."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from kbuild.launcher import clang, equivalence
+from kbuild.launcher import archives, clang, equivalence
 from kbuild.launcher.call import Call, Result
 from kbuild.launcher.context import Context
 
@@ -33,17 +33,19 @@ class Linker:
             self._stood_in.add(output)
             context.note(f"clang {clang.VERSION} stood in for GCC, with torch's headers precompiled.")
 
-    def _archived(self, link: Call) -> list[tuple[Path, Call]]:
-        """The static libraries of this link, with each of our objects that they hold."""
+    def _archived(self, link: Call) -> dict[Path, dict[bytes, Path]]:
+        """The static libraries of this link, each with those of clang's objects that it holds, by content."""
         folders = list(map(link.path, link.values("-L")))
         named = [folder / f"lib{name}.a" for name in link.values("-l") for folder in folders]
         named += [link.path(name) for name in link.values("") if name.endswith(".a")]
-        objects = [path for path in self._stood_in.copy() if path.is_file()]
-        found = []
-        for archive in filter(Path.is_file, named):
-            content = archive.read_bytes()
-            found += [(archive, self._commands[path]) for path in objects if path.read_bytes() in content]
-        return found
+        objects = {path.read_bytes(): path for path in self._stood_in.copy() if path.is_file()}
+        held = {
+            archive: {
+                content: objects[content] for _, content in archives.members(archive) if content in objects
+            }
+            for archive in filter(Path.is_file, named)
+        }
+        return {archive: found for archive, found in held.items() if found}
 
     def link(self, link: Call, compile: Compile) -> tuple[Result, list[Call]]:
         """The result, and the compiles that had to be repeated for it."""
@@ -52,17 +54,19 @@ class Linker:
         objects = [self._commands[path] for path in map(link.path, link.values("")) if path in self._commands]
         repeated: list[Call] = []
 
-        def again(
-            calls: list[Call], how: Compile, note: str, archived: Sequence[tuple[Path, Call]] = ()
-        ) -> Result:
+        archived: dict[Path, dict[bytes, Path]] = {}
+
+        def again(calls: list[Call], how: Compile, note: str) -> Result:
             with ThreadPoolExecutor(context.slots.jobs) as pool:
                 if failures := [made for made in pool.map(how, calls) if made.status]:
                     return failures[0]
             for call in calls:
                 self.remember(call)
             repeated.extend(calls)
-            for archive, call in archived:
-                context.run(["ar", "rs", str(archive), str(call.outputs[0])], link.cwd, link.variables)
+            for archive, held in archived.items():
+                archives.replace_members(archive, {old: path.read_bytes() for old, path in held.items()})
+                if (indexed := context.run(["ar", "s", str(archive)], link.cwd, link.variables)).status:
+                    return indexed
             context.note(note)
             return context.run_plainly(link)
 
@@ -79,8 +83,10 @@ class Linker:
             )
         if self._stood_in and (result.status or equivalence.has_unresolved_symbols(link, context)):
             archived = self._archived(link)
-            suspects = {call.outputs[0]: call for call in [*objects, *(call for _, call in archived)]}
-            if calls := [call for path, call in suspects.items() if path in self._stood_in]:
+            suspects = [call.outputs[0] for call in objects] + [
+                path for held in archived.values() for path in held.values()
+            ]
+            if calls := [self._commands[path] for path in dict.fromkeys(suspects) if path in self._stood_in]:
                 note = f"GCC had to compile {link.outputs[0].name} again, since it had unresolved symbols."
-                result = again(calls, context.run_plainly, note, archived)
+                result = again(calls, context.run_plainly, note)
         return result, repeated
