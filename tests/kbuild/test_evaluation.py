@@ -27,11 +27,23 @@ DEPENDS = [
     "long elsewhere(long size); long g() { return f(elsewhere(1), elsewhere(2)); }",
     "template <class T> T put(T& a) { return a = 1; } int g(int x) { return f(put<int>(x), x); }",
     "int count(int n) { int& m = total; ++m; return n; } int g() { return f(count(1), count(2)); }",
+    "g(s->buf[s->pos++], s->buf[s->pos++])",
+    "int take(int* p) { return (*p)++; } int f(int n) { return g(take(&n), take(&n)); }",
+    "int bump(int by) { return n += by; } int peek(int a) { return n + a; } int x = g(bump(1), peek(2));",
+    "std::uniform_int_distribution<int> dist{0, 9}; int x = g(dist(mt), dist(mt));",
+    "P f(std::istream& in) { return P(in.get(), in.get()); }",
+    "g(x.size(0), std::forward<X>(x))",
+    "g(p->n, p.release())",
+    "g(at::relu_(x), x.sum())",
+    "g(n = 3, n)",
+    "template <class T> T take(int*& p) { return *p++; } int x = g(take<V<int>>(p), take<V<int>>(p));",
 ]
 INDEPENDENT = [
     "f(x.size(0), x.size(1), std::move(y), x.options())",
     "for (int i = 0; i < n; i++, j += i) f(i, 1);",
     'f("i++, i", i)',
+    # A pattern that backtracks over subscripts would never finish this.
+    "void f(A o, A v) { o[n][c] = " + " + ".join(["w * v[n][c][z + 1][i[y]][x + 1]"] * 40) + "; }",
     'f(named("a"), named("b"))',
     "float dot(const V& a, const V& b) { float s = a.x * b.x; s += a.y * b.y; return s; }"
     "float g(V a, V b) { return std::max(dot(a, b), dot(b, b)) / dot(a, a); }",

@@ -5,20 +5,24 @@ without a parser, so every doubt counts as a dependence: that costs only time.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
 _DIRECTIVE = re.compile(rb"^#.*", re.MULTILINE)
 _TEXT = re.compile(rb""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)'""")
 _BRACED_LIST = re.compile(rb"(?<=[(,])\s*\{([^;{}]*)\}")
-_CALL = re.compile(rb"\b(operator\s*\(\s*\)|[A-Za-z_]\w*)\s*(?:<[\w\s:,*]*>\s*)?\(")
-_VARIABLE = re.compile(rb"(?<![\w.])(?<!->)(?<!::)([A-Za-z_]\w*)\b(?!\s*(?:\(|::))")
+_CALL = re.compile(rb"\b(operator\s*\(\s*\)|[A-Za-z_]\w*)\s*(?:<[\w\s:,*<>]{0,200}>\s*)?\(")
+_VARIABLE = re.compile(rb"(?<!\w)(?<!::)([A-Za-z_]\w*)\b(?!\s*(?:\(|::))")
 _KEYWORDS = {b"if", b"for", b"while", b"switch", b"catch", b"constexpr", b"return", b"__attribute__"}
-_MUTATOR = rb"(?:\.|->)\s*(?:(?:push|pop|emplace|fetch_)\w*|insert|erase|clear|resize|reset|append|\w+_)\s*\("
+_MUTATOR = (
+    rb"(?:\.|->)\s*(?:(?:push|pop|emplace|fetch_)\w*|insert|erase|clear|resize|reset|release|append|\w+_)"
+    rb"\s*\("
+)
 # Variables that an expression visibly changes.
 _CHANGED = re.compile(
-    rb"\b(?:move|exchange)\s*\(\s*(\w+)|\b(\w+)\s*(?:\+\+|--|%s|[-+*/|&^]=)" % _MUTATOR
+    rb"(?:\b(?:move|exchange|forward\s*<[^()]{0,200}>)|(?:at|torch)::\w+_)\s*\(\s*(\w+)"
+    + rb"|\b(\w+)\s*(?:\+\+|--|%s|[-+*/|&^]?=(?!=))" % _MUTATOR
     + rb"|(?:\+\+|--)\s*(\w+)\b(?!\.(?:begin|end)\()"
 )
 # Libraries' calls that give something else each time: by name, or since no argument could decide the result.
@@ -40,10 +44,19 @@ _OWN = re.compile(
     rb"\b(?!(?:return|else|do|case)\b)\w+(?:\s*<[^;(){}]{0,200}>)?\s+(\w+(?:\s*,\s*\w+(?=\s*[,;]))*)\s*[=;,:({)]"
 )
 _SHARED = re.compile(rb"\b(?:static|thread_local|extern)\b(?!\s+const)[^;=({]*?(\w+)\s*[;=({\[]")
+_SUBSCRIPT = rb"\[(?:[^][;]|\[(?:[^][;]|\[[^][;]*\])*\])*\]"
+# As in (*p)++ or at(i) = 0, where any name of the statement may be the one written through.
+_WRITTEN_THROUGH_BRACKETS = re.compile(rb"\)\s*(?:(?:[-+*/%|&^]|<<|>>)?=(?!=)|(?:\+\+|--)(?!\s*[\w(*]))")
+# Objects of the standard library that change with each use.
+_SOURCE = re.compile(
+    rb"\b(?:\w+_distribution|mt19937\w*|minstd_rand0?|ranlux\w+|\w*random_(?:engine|device)|i(?:f|string)?stream)\b"
+    rb"\s*(?:<[^;(){}]{0,200}>)?[\s&*]*(\w+)"
+)
 # The root of each place that is written to, and the way from it.
 _WRITTEN = re.compile(
-    rb"(?<![\w.])(?<!->)((?:[;{}()=,]\s*\*\s*)?)([A-Za-z_]\w*)((?:\s*(?:\.\s*\w+|->\s*\w+|\[[^;=]*?\]))*?)"
-    rb"\s*(?:(?:[-+*/%%|&^]|<<|>>)?=(?!=)|\+\+|--|(?<=\w)%s|(?<=\])%s)" % (_MUTATOR, _MUTATOR)
+    rb"(?<![\w.])(?<!->)((?:[;{}()=,]\s*\*\s*)?)([A-Za-z_]\w*)((?:\s*(?:\.\s*\w+|->\s*\w+|%s))*?)"
+    % _SUBSCRIPT
+    + rb"\s*(?:(?:[-+*/%%|&^]|<<|>>)?=(?!=)|\+\+|--|(?<=\w)%s|(?<=\])%s)" % (_MUTATOR, _MUTATOR)
 )
 _ADVANCED = re.compile(rb"(?:\+\+|--)\s*([*(]*)\s*([A-Za-z_]\w*)(\s*(?:\[|->))?|[;{}]\s*(\w+)\s*(?:<<|>>)")
 _ALIAS = re.compile(rb"[\w>]\s*[*&]+\s*(?:const\s+|__restrict__\s+)?\w+\s*=(?!=)")
@@ -86,6 +99,8 @@ def _written_outside(parameters: bytes, body: bytes) -> set[bytes]:
     places += [(star, name or stream, way) for star, name, way, stream in _ADVANCED.findall(body)]
     # A tensor or an accessor held by value still shares its memory.
     written = {name for star, name, way in places if name not in own or star or re.search(rb"\[|->", way)}
+    for statement in filter(_WRITTEN_THROUGH_BRACKETS.search, body.split(b";")):
+        written.update(_VARIABLE.findall(statement))
     return written | set(re.findall(rb"\b(\w+)\s*\.\s*\w+_\s*\(", body))
 
 
@@ -95,6 +110,7 @@ class _Effects:
     def __init__(self, code: bytes) -> None:
         self.functions: set[bytes] = set()
         self.variables: set[bytes] = set()
+        self._sources = set(_SOURCE.findall(code))
         classes = set(re.findall(rb"\b(?:struct|class)\s+(\w+)", code))
         callers: defaultdict[bytes, set[bytes]] = defaultdict(set)
         declared, defined = set(), set()
@@ -106,11 +122,12 @@ class _Effects:
             # A constructor's assignments go to its own members.
             counts = name not in classes or b"++" in body or b"--" in body
             written = _written_outside(parameters, body) if counts else set()
-            if written or _STATEFUL.search(body):
+            if written or self._of_library(body):
                 self.functions.add(name)
                 self.variables |= written
             for callee in _CALL.findall(body):
                 callers[callee].add(name)
+        self._known = defined - classes
         waiting = [*self.functions, *(declared - defined - classes)]
         if any(name.startswith(b"operator") and b"(" in name for name in waiting):
             # An object with such an operator is called by the name of a variable.
@@ -122,16 +139,25 @@ class _Effects:
     def of_project(self, text: bytes) -> bool:
         return not self.functions.isdisjoint(_CALL.findall(text))
 
+    def _of_library(self, text: bytes) -> bool:
+        draws = self._sources and not self._sources.isdisjoint(re.findall(rb"(\w+)\s*[.(]", text))
+        return bool(draws or _STATEFUL.search(text))
+
     def within(self, text: bytes) -> bool:
-        return self.of_project(text) or bool(_STATEFUL.search(text))
+        return self.of_project(text) or self._of_library(text)
 
     def seen_by_another(self, arguments: list[bytes]) -> bool:
         used = [set(_VARIABLE.findall(argument)) for argument in arguments]
+        mentions = Counter(name for names in used for name in names)
         for index, argument in enumerate(arguments):
             changed = {b"".join(names) for names in _CHANGED.findall(argument)}
             if self.of_project(argument):
                 changed |= used[index] | self.variables
-            if changed and any(not changed.isdisjoint(other) for other in used[:index] + used[index + 1 :]):
+                # Any other function of the project may read what this one writes.
+                others = b",".join(arguments[:index] + arguments[index + 1 :])
+                if not self._known.isdisjoint(_CALL.findall(others)):
+                    return True
+            if any(mentions[name] > (name in used[index]) for name in changed):
                 return True
         return False
 
