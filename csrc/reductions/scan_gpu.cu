@@ -217,19 +217,52 @@ __global__ void __launch_bounds__(kThreads)
   for (int64_t left = lesser(chunking.chunk_length, axis.length - first); left > 0;
        left -= kBatch, place += kBatch * stride) {
     const int count = lesser<int64_t>(left, kBatch);
-    Value batch[kBatch];
+    typename Array::Element batch[kBatch];  // not yet converted, which would wait for each load in turn
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (i < count) batch[i] = array.load(place + i * stride);
+      if (i < count) batch[i] = array.fetch(place + i * stride);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (i >= count) break;
-      value = Monoid::combine(value, batch[i]);
+      value = Monoid::combine(value, static_cast<Value>(batch[i]));
       if (!only_totals) array.store(place + i * stride, value);
     }
   }
   if (only_totals) totals[slot] = value;
+}
+
+constexpr int kTinyLength = 3, kTinyColumns = 4;
+
+// Columns so short that a thread must take several to have enough loads in flight.
+template <class Array>
+__global__ void __launch_bounds__(kThreads)
+    scan_tiny_columns(Array array, Axis axis, gpu::Divider by_inner, bool reverse) {
+  using Monoid = typename Array::Monoid;
+  const int64_t first = int64_t{blockIdx.x} * (kTinyColumns * kThreads) + threadIdx.x;
+  const int64_t stride = reverse ? -axis.inner : axis.inner;
+  const int left = lesser<int64_t>(axis.columns() - first, kTinyColumns * kThreads), length = axis.length;
+  int64_t places[kTinyColumns];
+  typename Array::Element batch[kTinyColumns][kTinyLength];
+#pragma unroll
+  for (int j = 0; j < kTinyColumns; ++j) {
+    const auto [outer, inner] = by_inner(first + j * kThreads);
+    places[j] = (outer * length + (reverse ? length - 1 : 0)) * axis.inner + inner;
+#pragma unroll
+    for (int i = 0; i < kTinyLength; ++i) {
+      if (j * kThreads < left && i < length) batch[j][i] = array.fetch(places[j] + i * stride);
+    }
+  }
+#pragma unroll
+  for (int j = 0; j < kTinyColumns; ++j) {
+    auto value = Monoid::identity();
+#pragma unroll
+    for (int i = 0; i < kTinyLength; ++i) {
+      if (j * kThreads >= left || i >= length) break;
+      value = Monoid::combine(value, static_cast<typename Array::Value>(batch[j][i]));
+      array.store(places[j] + i * stride, value);
+    }
+  }
 }
 
 template <class Array>
@@ -242,6 +275,12 @@ void scan(Array array, Axis axis, bool reverse, Workspace& workspace, Stream str
   }
 
   const int64_t columns = axis.columns();
+  if (axis.length <= kTinyLength && columns >= kWantedThreads / 2) {
+    if (workspace.measuring()) return;
+    const gpu::Grid grid{gpu::exact_blocks(ceil_div(columns, kTinyColumns * kThreads)), kThreads};
+    return gpu::launch(scan_tiny_columns<Array>, grid, stream, array, axis, gpu::Divider(axis.inner),
+                       reverse);
+  }
   const bool chunked = columns < kEnoughColumns && axis.length > 8 * kMinChunkLength;
   const int64_t wanted =
       chunked ? lesser(kWantedThreads / columns, axis.length / kMinChunkLength) * columns : 0;
