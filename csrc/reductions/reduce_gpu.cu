@@ -51,18 +51,14 @@ struct OfPartials : Monoid {
 // it.
 template <class Monoid, class Value>
 KP_DEVICE Value fold_neighbours(Value value, int parts, Value* exchange) {
-  const auto across = [&](int lanes) {
-#pragma unroll 1
-    for (int step = lanes / 2; step > 0; step /= 2)
-      value = Monoid::combine(value, gpu::shuffle_xor(value, step));
-  };
-  across(lesser(parts, gpu::kWave));
+  const auto combine = [](Value a, Value b) { return Monoid::combine(a, b); };
+  value = gpu::wave_reduce(value, combine, lesser(parts, gpu::kWave));
   if (const int waves = parts / gpu::kWave; waves > 1) {
     if (gpu::lane_index() == 0) exchange[gpu::wave_index()] = value;
     __syncthreads();
     if (gpu::wave_index() & (waves - 1)) return value;
     value = exchange[gpu::wave_index() + (gpu::lane_index() & (waves - 1))];
-    across(waves);
+    value = gpu::wave_reduce(value, combine, waves);
   }
   return value;
 }
@@ -202,8 +198,8 @@ bool is_short(Axis axis, int64_t element_bytes) {
   if (axis.columns() < 2 * kResidentThreads) return false;
   // With few inner columns a wave's loads are scattered over its slabs, which must then stay in the L1 cache.
   if (axis.inner >= 8) return axis.length <= 12;
-  return axis.length * axis.inner * element_bytes <=
-         (axis.inner == 1 ? lesser<int64_t>(48, 12 * element_bytes) : 192);
+  // A thread takes more columns of narrow elements, so they count as no smaller than a float.
+  return axis.length * axis.inner * greater<int64_t>(element_bytes, 4) <= (axis.inner == 1 ? 48 : 192);
 }
 
 // `step` is kThreads divided by `axis.inner`.
@@ -365,8 +361,8 @@ void reduce(Monoid monoid, Axis axis, const T* input, Out* output, Workspace& wo
   if (by_rows) {
     const RowLayout first = lay_out_rows(axis, kPackSize<T>, max_chunks);
     const int threads = greater(1 << first.log_parts, kThreads / 2);
-    const dim3 blocks(gpu::exact_blocks(ceil_div(axis.outer << first.log_parts, threads)),
-                      chunks = first.chunks);
+    chunks = first.chunks;
+    const dim3 blocks(gpu::exact_blocks(ceil_div(axis.outer << first.log_parts, threads)), chunks);
     gpu::launch(reduce_rows<Monoid, T, Out>, {blocks, dim3(threads)}, stream, monoid, first, input,
                 partials.data, output);
   } else {

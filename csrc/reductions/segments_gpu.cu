@@ -430,12 +430,14 @@ void reduce_segments(Monoid monoid, Source source, const Segments& segments, Seg
     gpu::launch_chained(reduce_tiles<Monoid, Source, Out>,
                         {gpu::exact_blocks(tiling.tiles * tiling.column_groups), kThreads}, stream, monoid,
                         source, tiling, out);
-    if (!finishes_apart) continue;
-    const int64_t blocks =
-        ceil_div(tiling.tiles, kFinishThreads<Source::kMaxWidth> / width) * tiling.column_groups;
-    gpu::launch_chained(finish_crossing_segments<Monoid, Source::kMaxWidth, Out>,
-                        {gpu::exact_blocks(blocks), kFinishThreads<Source::kMaxWidth>}, stream, monoid,
-                        tiling, out);
+    if constexpr (!Source::kLooksBack) {
+      if (!finishes_apart) continue;
+      const int64_t blocks =
+          ceil_div(tiling.tiles, kFinishThreads<Source::kMaxWidth> / width) * tiling.column_groups;
+      gpu::launch_chained(finish_crossing_segments<Monoid, Source::kMaxWidth, Out>,
+                          {gpu::exact_blocks(blocks), kFinishThreads<Source::kMaxWidth>}, stream, monoid,
+                          tiling, out);
+    }
   }
 }
 
