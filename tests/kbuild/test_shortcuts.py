@@ -112,6 +112,32 @@ def test_a_real_error_is_the_plain_compilers_own(bench):
     assert bench.output.startswith("a.cpp") and "kbuild" not in bench.output
 
 
+@pytest.mark.parametrize("flags", ["-O3", "-O3 -funroll-loops"])
+def test_vectorised_sums_round_as_gccs_do(bench, flags):
+    code = """
+    #include <cstring>
+    template <class T> __attribute__((noinline)) T distance(const T* x, long stride, int count) {
+        T sum = 0;
+        for (int i = 0; i < count; ++i) sum += (x[i * stride] - x[0]) * (x[i * stride] - x[0]);
+        return sum;
+    }
+    template <class T> unsigned digest() {
+        T x[600];
+        unsigned all = 0, bits;
+        for (int i = 0; i < 600; ++i) x[i] = T(i * 7919 % 1013) / (i % 17 + 1);
+        for (int count = 0; count < 600; ++count) {
+            const T sum = distance(x, count % 2 && count < 300 ? 2 : 1, count);
+            std::memcpy(&bits, &sum, sizeof bits);
+            all = all * 31 + bits;
+        }
+        return all;
+    }
+    """
+    bench.write(a_cpp=answering("digest<float>() ^ digest<double>()", TORCH + code))
+    plain = bench.answer(flags, fast=False)
+    assert bench.answer(flags) == plain and bench.by_clang("a.cpp")
+
+
 def test_torchs_parallel_region_uses_gccs_runtime(bench):
     body = "int seen[3] = {}; omp_set_num_threads(3); invoke_parallel([&](int id) { seen[id] = 1; });"
     bench.write(a_cpp=f'{TORCH}extern "C" int answer() {{ {body} return seen[0] + seen[1] + seen[2]; }}')

@@ -28,6 +28,13 @@ _MEMORY = 3 * GIB // 2
 _PREPROCESSED = ["-undef", "-Xclang", "-fno-pch-timestamp"]
 # Code that draws these warnings may do something else under another compiler.
 _WARNINGS = ["-Wno-everything", "-Werror=unsequenced", "-Werror=return-type", "-Werror=uninitialized"]
+# Left to itself, clang makes some loops over accessors a quarter slower than GCC does. None changes a result.
+_TUNED_AS_GCC = [
+    "-fno-slp-vectorize",  # It packs small structs such as a vec3, at more cost than gain.
+    "-falign-loops=32",
+    *("-mllvm", "-unswitch-threshold=300"),  # Tests of an option leave the loop.
+    *("-mllvm", "-force-ordered-reductions"),  # Sums are vectorised, and still added in order.
+]
 
 
 def fetched(context: Context, *, download: bool) -> str | None:
@@ -51,6 +58,7 @@ def _as_gcc(context: Context, flags: list[str]) -> tuple[list[str], list[str]]:
     code += ["-fclang-abi-compat=17", "-fno-addrsig", f"-std=gnu++{defined['__cplusplus'][2:4]}"]
     code += ["-fstack-protector-strong"] * ("__SSP_STRONG__" in defined)
     code += ["-fcf-protection"] * ("__CET__" in defined)
+    code += _TUNED_AS_GCC + ["-mllvm", "-unroll-runtime=false"] * ("-funroll-loops" not in flags)
     code += [flag for flag in flags if flag != "-fopenmp"]
     copied = [name for name in ("_OPENMP", "_FORTIFY_SOURCE", "__GXX_ABI_VERSION") if name in defined]
     search = [word for name in copied for word in (f"-U{name}", f"-D{name}={defined[name]}")]
