@@ -66,7 +66,7 @@ class Shortcuts:
             target = call.last("-MT") or (call.last("-MQ") or call.last("-o") or output.name).replace(
                 " ", "\\ "
             )
-            files = [str(portable.real_path(file)) for file in compiled.files]
+            files = list(map(portable.real_path, compiled.files))
             rule = dependency_rule(target, files)
             write_atomically(call.path(call.last("-MF") or str(output.with_suffix(".d"))), rule)
         return Result(0, errors=compiled.warnings)
@@ -90,7 +90,7 @@ class Shortcuts:
         """A build script may write a source or a header after we have read it."""
         own = (file for file in compiled.files if file.startswith(("source/", "build/", "extra")))
         try:
-            return all(portable.real_path(file).stat().st_ctime_ns < since for file in own)
+            return all(os.stat(portable.real_path(file)).st_ctime_ns < since for file in own)
         except FileNotFoundError:
             return False
 
@@ -141,7 +141,7 @@ class Shortcuts:
             try:
                 compiled = self._compile(Workshop(self._context, self._store, here))
             except ShortcutError as error:
-                self._explain(portable.real_path(portable.source), "compiled the plain way", error)
+                self._explain(Path(portable.real_path(portable.source)), "compiled the plain way", error)
                 return started, None
             if self._unchanged(portable, compiled, started):
                 self._store.put(key, here.call.cwd, compiled)
@@ -181,7 +181,7 @@ class Shortcuts:
                 if compiler:
                     return clang.compile_with_header(shop, compiler)
             except ShortcutError as error:
-                self._explain(portable.real_path(portable.source), "no precompiled header", error)
+                self._explain(Path(portable.real_path(portable.source)), "no precompiled header", error)
         return self._compile_with_own(shop, command, unit or shop.preprocess(command))
 
     def _compile_with_own(self, shop: Workshop, command: list[str], unit: Unit) -> Compiled:

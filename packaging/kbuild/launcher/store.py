@@ -33,13 +33,13 @@ class Compiled(NamedTuple):
 
 
 def dependency_rule(target: str, files: list[str]) -> bytes:
-    escaped = (re.sub(r"([ #])", r"\\\1", file).replace("$", "$$") for file in files)
+    escaped = (file.replace(" ", "\\ ").replace("#", "\\#").replace("$", "$$") for file in files)
     return os.fsencode(" \\\n ".join([f"{target}:", *escaped]) + "\n")
 
 
 def _dependencies(rule: bytes) -> list[str]:
-    words = re.findall(r"(?:\\.|[^\s\\])+", os.fsdecode(rule))[1:]
-    return [re.sub(r"\\([ #])", r"\1", word).replace("$$", "$") for word in words]
+    words = re.findall(r"(?:[^\s\\]+|\\.)+", os.fsdecode(rule))[1:]
+    return [word.replace("\\ ", " ").replace("\\#", "#").replace("$$", "$") for word in words]
 
 
 def find_ccache(settings: Settings) -> str | None:

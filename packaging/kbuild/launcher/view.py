@@ -51,9 +51,10 @@ class Portable:
     def search_flags(self) -> list[str]:
         return self.call.keeping(lambda option: option.name in _PREPROCESSOR).words()
 
-    def real_path(self, file: str) -> Path:
+    def real_path(self, file: str) -> str:
+        """As text, since a file that includes torch has thousands of these."""
         link, _, rest = file.partition("/")
-        return self.links[link] / rest if link in self.links else Path(file)
+        return f"{self.links[link]}/{rest}" if link in self.links else file
 
 
 def _is_unknowable(call: Call, option: Option) -> bool:

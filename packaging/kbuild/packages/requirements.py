@@ -1,8 +1,12 @@
 """What an environment has, and what it lacks, worked out without running an installer."""
 
 import importlib.metadata
-from collections.abc import Iterable
+import os
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
 from email.message import Message
+from functools import cache
+from importlib.metadata import Distribution
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -47,16 +51,27 @@ def applying(requirements: Iterable[str], environment: Environment, extra: str =
     return kept
 
 
-def distributions(environment: Environment) -> dict[str, importlib.metadata.Distribution]:
-    found: dict[str, importlib.metadata.Distribution] = {}
-    for distribution in importlib.metadata.distributions(path=environment.paths):
-        found.setdefault(canonicalize_name(distribution.name or ""), distribution)
-    found.pop("", None)
+@cache
+def _installed_in(folder: str, modified: int) -> dict[str, tuple[str, Distribution]]:
+    """With their versions. Kept until the folder changes, since metadata is slow to parse."""
+    found: dict[str, tuple[str, Distribution]] = {}
+    for distribution in importlib.metadata.distributions(path=[folder]):
+        if "Name" in (metadata := distribution.metadata):
+            found.setdefault(canonicalize_name(metadata["Name"]), (metadata["Version"], distribution))
     return found
 
 
+def _installed(environment: Environment) -> Mapping[str, tuple[str, Distribution]]:
+    folders = filter(os.path.isdir, environment.paths)
+    return ChainMap(*(_installed_in(folder, os.stat(folder).st_mtime_ns) for folder in folders))
+
+
+def distributions(environment: Environment) -> dict[str, Distribution]:
+    return {name: distribution for name, (_, distribution) in _installed(environment).items()}
+
+
 def pins(environment: Environment) -> list[str]:
-    return sorted(f"{name}=={found.version}" for name, found in distributions(environment).items())
+    return sorted(f"{name}=={version}" for name, (version, _) in _installed(environment).items())
 
 
 def unsatisfied(requirements: Iterable[str], environment: Environment) -> list[str]:

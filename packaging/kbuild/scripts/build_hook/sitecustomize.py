@@ -1,4 +1,4 @@
-"""Loaded into a build's Python through PYTHONPATH, for the two things that no variable can do.
+"""Loaded into a build's Python through PYTHONPATH, for what no variable can do.
 
 setuptools compiles one extension at a time, and without ninja one file at a time. So before it starts,
 a forked copy rehearses its compiles: the launcher notes each command and answers at once. It then
@@ -7,6 +7,7 @@ compiles them all side by side, while the real build runs unchanged and collects
 
 from __future__ import annotations
 
+import gc
 import importlib.machinery
 import importlib.util
 import os
@@ -45,7 +46,8 @@ def _rehearse(command: Any, build_extension: Any) -> None:
             os._exit(0)
 
 
-def _patch_setuptools(module: Any) -> None:
+def _import_build_ext(execute: Any, module: Any) -> None:
+    execute(module)
     base = module.build_ext
     build_extensions = base.build_extensions
 
@@ -61,27 +63,41 @@ def _patch_setuptools(module: Any) -> None:
     base.build_extensions = after_rehearsal
 
 
-def _patch_torch(module: Any) -> None:
+def _import_cpp_extension(execute: Any, module: Any) -> None:
     """An empty variable keeps torch from finding a toolkit, but scripts compare the result with None."""
+    execute(module)
     module.CUDA_HOME = module.CUDA_HOME or None
     module.ROCM_HOME = module.ROCM_HOME or None
 
 
-_PATCHES = {"setuptools.command.build_ext": _patch_setuptools, "torch.utils.cpp_extension": _patch_torch}
+def _import_without_collecting(execute: Any, module: Any) -> None:
+    """A quarter of the time that torch costs a script goes to seeking garbage among objects that all stay."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        execute(module)
+        gc.freeze()
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+# Each is given the function that runs a module, and the module.
+_IMPORTERS = {
+    "setuptools.command.build_ext": _import_build_ext,
+    "torch.utils.cpp_extension": _import_cpp_extension,
+    "torch": _import_without_collecting,
+}
 
 
 class _PatchingFinder:
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in _PATCHES else None
-        if spec:
-            execute = spec.loader.exec_module
-
-            def execute_and_patch(module: Any) -> None:
-                execute(module)
-                _PATCHES[name](module)
-
-            spec.loader.exec_module = execute_and_patch
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in _IMPORTERS else None
+        if not spec or not spec.loader:
+            return None
+        execute = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: _IMPORTERS[name](execute, module)
         return spec
 
 
