@@ -23,7 +23,7 @@ from typing import Any
 
 import click
 
-from kbuild import process, resources, tools, upkeep
+from kbuild import dependencies, process, resources, tools, upkeep
 from kbuild.cli.output import print_table
 from kbuild.environment import Environment, inspect_environment
 from kbuild.files import write_json
@@ -81,7 +81,7 @@ def _timed(command: process.Command, variables: Mapping[str, str], out: Path) ->
         "wall": wall,
         "cpu": cpu,
         "memory": peak,
-        "wheel": sum(file.stat().st_size for file in [*out.glob("*.whl"), *out.glob("conda/*/*.conda")]),
+        "wheel": sum(file.stat().st_size for file in dependencies.packages_in(out)),
         "load": sum(loads) / len(loads),
     }
 

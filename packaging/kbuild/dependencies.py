@@ -15,11 +15,13 @@ def run_requirements(wheel: Path) -> list[str]:
     return declared + undeclared(contents.imported_on_load(wheel), declared)
 
 
+def _outside_extras(needed: list[str]) -> list[str]:
+    return [text for text in needed if "extra" not in str(requirements.parse(text).marker)]
+
+
 def undeclared(imported: set[str], declared: list[str]) -> list[str]:
     known = known_modules("companions") | known_modules("extensions")
-    names = {
-        requirements.name_of(text) for text in declared if "extra" not in str(requirements.parse(text).marker)
-    }
+    names = set(map(requirements.name_of, _outside_extras(declared)))
     return [known[module] for module in sorted(imported & known.keys()) if known[module] not in names]
 
 
@@ -30,8 +32,7 @@ def extensions_among(needed: list[str]) -> list[str]:
 def lacking_from(job: Job, needed: list[str]) -> list[str]:
     """Those that are neither built already nor in the user's environment."""
     built = {_package_name(path) for path in packages_in(dependency_folder(job.out, job.target.id))}
-    unconditional = [text for text in needed if "extra" not in str(requirements.parse(text).marker)]
-    lacking = [text for text in unconditional if requirements.name_of(text) not in built]
+    lacking = [text for text in _outside_extras(needed) if requirements.name_of(text) not in built]
     return [
         text for text in lacking if not job.environment or requirements.unsatisfied([text], job.environment)
     ]

@@ -29,6 +29,11 @@ _PAIRS_FOR_99_PERCENT = 8
 _FEW_SAMPLES = "too few samples; raise --time"
 
 
+def interleaved_margin(threshold: float | None) -> float:
+    """The ratio that a change's whole interval must pass: halfway to the threshold."""
+    return 1 + (threshold or INTERLEAVED_THRESHOLD) / 2
+
+
 class Change(msgspec.Struct, kw_only=True):
     target: str
     case: str
@@ -156,7 +161,7 @@ class _Pair:
     def _interleaved(self, pairs: list[tuple[float, float]]) -> tuple[Estimate, Verdict, str]:
         ratio = stats.median([after / before for before, after in pairs], confidence=0.99)
         limit = 1 + (self.threshold or INTERLEAVED_THRESHOLD)
-        margin = 1 + (limit - 1) / 2
+        margin = interleaved_margin(self.threshold)
         if ratio.value > limit and ratio.low > margin:
             return ratio, "slower", ""
         if ratio.value < 1 / limit and ratio.high < 1 / margin:

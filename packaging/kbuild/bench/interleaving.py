@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from kbuild.bench.comparison import INTERLEAVED_THRESHOLD, Change, compare
+from kbuild.bench.comparison import Change, compare, interleaved_margin
 from kbuild.bench.results import Run
 from kbuild.bench.session import Observer, Options, Session, Subject
 
@@ -28,7 +28,7 @@ def interleave(old: Subject, new: Subject, options: Options, observe: Observer) 
 def _needs_another_look(change: Change, looks: int, options: Options) -> bool:
     if change.ratio is None:
         return False
-    margin = 1 + (options.threshold or INTERLEAVED_THRESHOLD) / 2
+    margin = interleaved_margin(options.threshold)
     if change.verdict == "unclear":
         return change.high is None or change.high > margin
     return looks < CONFIRMING_LOOKS and (change.verdict != "same" or change.ratio > margin)

@@ -1,4 +1,4 @@
-"""Swaps objects inside a static library by their content, since its members may share a name."""
+"""Reads a static library, and swaps objects in it by their content, since its members may share a name."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,13 +12,14 @@ _INDEX_NAMES = (b"/ ", b"/SYM64/")
 
 
 def members(archive: Path) -> Iterator[tuple[bytes, bytes]]:
-    """Each member's header and content. A thin archive has none of its own."""
-    content = archive.read_bytes()
-    start = len(_MAGIC) if content.startswith(_MAGIC) else len(content)
-    while header := content[start : start + _HEADER]:
-        size = int(header[_SIZE])
-        yield header, content[start + _HEADER : start + _HEADER + size]
-        start += _HEADER + size + size % 2
+    """Each member's header and content. A thin archive has none of its own, nor has any other file."""
+    with archive.open("rb") as file:
+        if file.read(len(_MAGIC)) != _MAGIC:
+            return
+        while (header := file.read(_HEADER))[_SIZE].strip().isdigit():
+            size = int(header[_SIZE])
+            yield header, file.read(size)
+            file.read(size % 2)
 
 
 def replace_members(archive: Path, replacements: Mapping[bytes, bytes]) -> None:

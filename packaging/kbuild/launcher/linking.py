@@ -15,6 +15,8 @@ _HIDDEN_KERNEL = re.compile(rb"hidden symbol .* isn't defined|undefined hidden s
 _SHARED_STUBS = ("-static-global-template-stub=false", "--device-entity-has-hidden-visibility=false")
 
 Compile = Callable[[Call], Result]
+# Static libraries, each with those of clang's objects that it holds, by content.
+Archived = dict[Path, dict[bytes, Path]]
 
 
 class Linker:
@@ -33,8 +35,7 @@ class Linker:
             self._stood_in.add(output)
             context.note(f"clang {clang.VERSION} stood in for GCC, with torch's headers precompiled.")
 
-    def _archived(self, link: Call) -> dict[Path, dict[bytes, Path]]:
-        """The static libraries of this link, each with those of clang's objects that it holds, by content."""
+    def _archived(self, link: Call) -> Archived:
         folders = list(map(link.path, link.values("-L")))
         named = [folder / f"lib{name}.a" for name in link.values("-l") for folder in folders]
         named += [link.path(name) for name in link.values("") if name.endswith(".a")]
@@ -54,9 +55,7 @@ class Linker:
         objects = [self._commands[path] for path in map(link.path, link.values("")) if path in self._commands]
         repeated: list[Call] = []
 
-        archived: dict[Path, dict[bytes, Path]] = {}
-
-        def again(calls: list[Call], how: Compile, note: str) -> Result:
+        def again(calls: list[Call], how: Compile, archived: Archived, note: str) -> Result:
             with ThreadPoolExecutor(context.slots.jobs) as pool:
                 if failures := [made for made in pool.map(how, calls) if made.status]:
                     return failures[0]
@@ -78,9 +77,8 @@ class Linker:
             and result.status
             and _HIDDEN_KERNEL.search(result.errors)
         ):
-            result = again(
-                kernels, compile, "Let files share kernel templates, as they could before CUDA 13."
-            )
+            note = "Let files share kernel templates, as they could before CUDA 13."
+            result = again(kernels, compile, {}, note)
         if self._stood_in and (result.status or equivalence.has_unresolved_symbols(link, context)):
             archived = self._archived(link)
             suspects = [call.outputs[0] for call in objects] + [
@@ -88,5 +86,5 @@ class Linker:
             ]
             if calls := [self._commands[path] for path in dict.fromkeys(suspects) if path in self._stood_in]:
                 note = f"GCC had to compile {link.outputs[0].name} again, since it had unresolved symbols."
-                result = again(calls, context.run_plainly, note)
+                result = again(calls, context.run_plainly, archived, note)
         return result, repeated

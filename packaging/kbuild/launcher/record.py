@@ -2,13 +2,13 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
 from kbuild.binary.elf import is_elf, open_elf
 from kbuild.files import sha256
+from kbuild.launcher import archives
 from kbuild.launcher.call import Call
 
 _NOTE_HEADER = 16
@@ -23,17 +23,6 @@ def build_id(path: Path) -> str:
         return elf.data[note.start + _NOTE_HEADER : note.end].hex() if note else ""
 
 
-def _member_hashes(path: Path) -> Iterator[str]:
-    """Of a static library's objects; nothing for any other file."""
-    with path.open("rb") as file:
-        if file.read(8) != b"!<arch>\n":
-            return
-        while (header := file.read(60))[48:58].strip().isdigit():
-            size = int(header[48:58])
-            yield hashlib.sha256(file.read(size)).hexdigest()
-            file.read(size % 2)
-
-
 class Record(msgspec.Struct):
     # Source files, and those of them that went to nvcc or hipcc.
     compiled: int = 0
@@ -46,7 +35,8 @@ class Record(msgspec.Struct):
 
     def made(self, path: Path) -> bool:
         known = self.identities
-        return build_id(path) in known or sha256(path) in known or not known.isdisjoint(_member_hashes(path))
+        members = (hashlib.sha256(content).hexdigest() for _, content in archives.members(path))
+        return build_id(path) in known or sha256(path) in known or not known.isdisjoint(members)
 
     def _links_our_code(self, call: Call) -> bool:
         folders = call.values("-L")
