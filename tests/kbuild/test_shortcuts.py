@@ -324,6 +324,8 @@ def test_cuda_objects_are_the_same_everywhere_and_kept(bench, tmp_path, cuda_13,
     assert build(other, "-DTORCH_EXTENSION_NAME=twin") == first and not compiles
     upkeep.clear(["objects"])
     assert build(other) == first and compiles
+    named = "-Xcudafe=--orig_src_path_name=kernels/k.cu"
+    assert build(bench, named) == build(other, named)
 
 
 SETUP = """

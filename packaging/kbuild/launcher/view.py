@@ -24,7 +24,10 @@ _UNKNOWABLE = re.compile(
     r"/|@|profile|coverage|plugin|specs|save-temps|split-dwarf|dump|keep|time|stack-usage|modules|-pch|"
     r"opt-info|optimization-record|-Wa,-a|-Wp,|-Xclang|-Xpreprocessor|-M|^-P$|^-CC?$|^-v$|^-odir"
 )
-_HARMLESS = re.compile(r"(-Xcompiler )?(--(sysroot|rocm-path)[= ]/.*|-W[\w=+-]+|-Wp,-[DU]\w+(=\w+)?)")
+_HARMLESS = re.compile(
+    r"(-Xcompiler )?(--(sysroot|rocm-path)[= ]/.*|-W[\w=+-]+|-Wp,-[DU]\w+(=\w+)?)"
+    r"|-Xcudafe --orig_src_path_name=[\w./-]+"  # Only a name, from which kernels' names are made.
+)
 _LANGUAGES = ("c", "c++", "cu", "hip")
 _SEARCH_VARIABLES = {"c": "C_INCLUDE_PATH", "other": "CPLUS_INCLUDE_PATH"}
 
