@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import re
 import statistics
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from typing import Any, Callable, Iterator
 import torch
 
 from kbuild.bench.authoring import Call
-from kbuild.bench.worker.host import MIB, ThreadPlacement, merge_free_scraps
+from kbuild.bench.worker.host import LIBC, MIB, ThreadPlacement, merge_free_scraps
 
 DISTURBED_SHARE = 0.1
 
@@ -113,7 +112,7 @@ class CpuClock:
             return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024
 
         peak = Peak()
-        ctypes.CDLL(None).malloc_trim(0)
+        LIBC.malloc_trim(0)
         try:
             Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
         except OSError:  # Sandboxes lack the file.

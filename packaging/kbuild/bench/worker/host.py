@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 
 MIB = 1 << 20
+LIBC = ctypes.CDLL(None)
+LIBC.malloc.restype = ctypes.c_void_p
 
 
 def settle_malloc() -> None:
@@ -18,9 +20,8 @@ def settle_malloc() -> None:
     Its thresholds otherwise move as blocks are freed, and a case's page faults depend on what ran before.
     """
     trim_threshold, mmap_threshold = -1, -3
-    libc = ctypes.CDLL(None)
-    libc.mallopt(mmap_threshold, 32 * MIB)
-    libc.mallopt(trim_threshold, 1024 * MIB)
+    LIBC.mallopt(mmap_threshold, 32 * MIB)
+    LIBC.mallopt(trim_threshold, 1024 * MIB)
 
 
 def merge_free_scraps() -> None:
@@ -29,11 +30,9 @@ def merge_free_scraps() -> None:
     They keep a freed tensor's block from being reused, so that by luck one process walks through two or
     three times the memory of its twin, and is slower by half. Fresh blocks, freed first, take their place.
     """
-    libc = ctypes.CDLL(None)
-    libc.malloc.restype = ctypes.c_void_p
     for size in range(24, 200, 16):
-        for block in reversed([libc.malloc(size) for _ in range(16)]):
-            libc.free(ctypes.c_void_p(block))
+        for block in reversed([LIBC.malloc(size) for _ in range(16)]):
+            LIBC.free(ctypes.c_void_p(block))
 
 
 def _core_of(cpu: int) -> str:
