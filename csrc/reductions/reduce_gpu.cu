@@ -197,9 +197,8 @@ bool is_short(Axis axis, int64_t element_bytes) {
   if (axis.length <= 4) return axis.columns() >= kResidentThreads / 2;
   if (axis.columns() < 2 * kResidentThreads) return false;
   // With few inner columns a wave's loads are scattered over its slabs, which must then stay in the L1 cache.
-  if (axis.inner >= 8) return axis.length <= 12;
-  // A thread takes more columns of narrow elements, so they count as no smaller than a float.
-  return axis.length * axis.inner * greater<int64_t>(element_bytes, 4) <= (axis.inner == 1 ? 48 : 192);
+  if (axis.inner == 1) return axis.length <= (element_bytes == 8 ? 6 : 12);
+  return axis.length <= (element_bytes == 1 ? 7 : axis.inner < 8 ? 10 : 12);
 }
 
 // `step` is kThreads divided by `axis.inner`.
