@@ -36,12 +36,15 @@ DEPENDS = [
     "g(p->n, p.release())",
     "g(at::relu_(x), x.sum())",
     "g(n = 3, n)",
+    "y = x.sigmoid() * x.relu_().add(1);",
+    "return x.sum() > x.zero_();",
     "template <class T> T take(int*& p) { return *p++; } int x = g(take<V<int>>(p), take<V<int>>(p));",
 ]
 INDEPENDENT = [
     "f(x.size(0), x.size(1), std::move(y), x.options())",
     "for (int i = 0; i < n; i++, j += i) f(i, 1);",
     'f("i++, i", i)',
+    "x = f(a) + x; x += x.mul(2); x = x.add_(1) + y;",
     # A pattern that backtracks over subscripts would never finish this.
     "void f(A o, A v) { o[n][c] = " + " + ".join(["w * v[n][c][z + 1][i[y]][x + 1]"] * 40) + "; }",
     'f(named("a"), named("b"))',

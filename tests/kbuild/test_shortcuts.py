@@ -21,6 +21,9 @@ from kbuild.toolchain.host import PORTABLE_GCC, fetched_compiler
 from kbuild.toolchain.installed import describe_cuda
 
 TORCH = "#include <torch/extension.h>\n"
+BOTH_DIGESTS = (
+    'extern "C" int answer() { unsigned single = digest<float>(); return single ^ digest<double>(); }'
+)
 
 
 def answering(expression, before=TORCH):
@@ -133,9 +136,41 @@ def test_vectorised_sums_round_as_gccs_do(bench, flags):
         return all;
     }
     """
-    bench.write(a_cpp=answering("digest<float>() ^ digest<double>()", TORCH + code))
+    bench.write(a_cpp=TORCH + code + BOTH_DIGESTS)
     plain = bench.answer(flags, fast=False)
-    assert bench.answer(flags) == plain and bench.by_clang("a.cpp")
+    assert bench.answer(flags) == plain and bench.by_clang("a.cpp"), bench.output
+
+
+@pytest.mark.parametrize("flags", ["-O3", "-O2 -msse4.1"])
+def test_powers_and_rounding_are_gccs_to_the_bit(bench, flags):
+    code = """
+    #include <cmath>
+    #include <cstring>
+    template <class T> unsigned digest() {
+        volatile T special[] = {0, -T(0), .5, -.5, 1, -1, 0x1p23 - .5, -0x1p51 - .5, 1e30, -INFINITY};
+        unsigned long all = 0, bits = 0;
+        for (int i = 0; i < 20000; ++i) {
+            const T x = i < 10 ? special[i] : T(i * 7919 % 100003 - 50000) / 3571;
+            const T powers[] = {std::pow(x, T(2)), T(pow(x, 2)), std::pow(x, T(-1)), std::pow(x, T(3)),
+                                std::pow(T(2), x), std::pow(T(8), x), std::pow(std::abs(x), T(.5))};
+            const T whole[] = {std::floor(x), std::ceil(x), std::trunc(x), floorf(x), T(std::pow(1.7, 2.5))};
+            for (T y : powers) std::memcpy(&bits, &y, sizeof y), all = all * 31 + bits;
+            for (T y : whole) std::memcpy(&bits, &y, sizeof y), all = all * 31 + bits;
+        }
+        return all ^ all >> 32;
+    }
+    """
+    bench.write(a_cpp=TORCH + code + BOTH_DIGESTS)
+    plain = bench.answer(flags, fast=False)
+    assert bench.answer(flags) == plain and bench.by_clang("a.cpp"), bench.output
+
+
+def test_squares_and_rounding_call_no_library(bench):
+    before = f"#include <cmath>\n{TORCH}float x = 2.5;\n"
+    bench.write(a_cpp=answering("std::floor(std::pow(x, 2.f)) + ceil(pow(x, 2)) + pow(2, 3)", before))
+    assert bench.answer() == 21 and bench.by_clang("a.cpp")
+    called = read_binary(bench.source / "library.so").undefined
+    assert not {"pow", "powf", "floorf", "ceil"} & set(called)
 
 
 def test_torchs_parallel_region_uses_gccs_runtime(bench):
@@ -161,13 +196,74 @@ def test_torchs_parallel_region_uses_gccs_runtime(bench):
             "",
         ),
         ("", "2", "-ffast-math"),
+        ("#define GCC (__GNUC__ * 100 + __GNUC_MINOR__)\n", "1 + (GCC > 409)", ""),
+        ('__attribute__((noinline, aligned(16), target("fma"))) int f() { return 2; }', "f()", ""),
+        ("#include <parallel/algorithm>\n", "2", "-fopenmp"),
     ],
-    ids=["its own OpenMP", "asks for the compiler", "argument order", "rounding"],
+    ids=[
+        "its own OpenMP",
+        "asks for the compiler",
+        "argument order",
+        "rounding",
+        "version",
+        "target",
+        "a library's OpenMP",
+    ],
 )
 def test_code_that_could_tell_the_difference_goes_to_gcc(bench, before, expression, flags):
     bench.write(a_cpp=answering(expression, TORCH + before))
     assert bench.answer(flags) == 2
-    assert not bench.by_clang("a.cpp")
+    assert not bench.by_clang("a.cpp") and "a.cpp: no precompiled header" in bench.output
+
+
+def test_a_file_included_by_its_full_path_is_not_taken_for_the_systems(bench):
+    bench.write(
+        part_h="int n; int tick() { return ++n; } int first(int a, int) { return a; }",
+        a_cpp=answering("first(tick(), tick())", f'{TORCH}#include "{bench.source}/part.h"\n'),
+    )
+    assert bench.answer() == 2 and "full path" in bench.output
+
+
+def test_the_linkers_options_in_a_compile_cost_no_shortcut(bench):
+    bench.write(a_cpp=answering("at::twice(2)"))
+    assert bench.answer("-lm -s -L/usr/local/lib -Wl,-rpath,/opt/lib -fmax-errors=3 -fsigned-char") == 4
+    assert bench.by_clang("a.cpp")
+
+
+def test_modules_share_the_statics_of_a_header(bench):
+    shared = """
+    inline int& local() { static int value = at::twice(50); return value; }
+    template <class T> struct Holder { static inline thread_local T value; virtual ~Holder() {} };
+    inline int plain;
+    extern "C" int count() {
+        delete new Holder<int>;
+        int all = ++local();
+        return all + ++Holder<int>::value + ++plain;
+    }
+    """
+    bench.write(a_cpp=TORCH + shared, b_cpp=TORCH + shared)
+    script = (
+        "for n in a b; do $CXX $FLAGS -std=c++17 -c $n.cpp -o $n.cpp.o; $CXX -shared $n.cpp.o -o $n.so; done"
+    )
+    script += (
+        """; python -Sc 'from ctypes import CDLL; print(CDLL("./a.so").count(), CDLL("./b.so").count())'"""
+    )
+    bench.run(script)
+    assert bench.output.split() == ["103", "106"] and bench.by_clang("a.cpp")
+
+
+def test_a_script_that_imports_torch_still_flushes_what_it_leaves_open(bench):
+    write(bench.source, {"torch/__init__.py": "", "make.py": UNTIDY_SCRIPT})
+    bench.run("python make.py")
+    assert (bench.source / "made.txt").read_text() == "collecting: True"
+
+
+UNTIDY_SCRIPT = """
+import gc, torch
+def in_a_cycle_with_the_globals(): pass
+out = open("made.txt", "w")
+out.write(f"collecting: {gc.isenabled()}")
+"""
 
 
 @pytest.mark.parametrize("archived", [False, True])
@@ -251,6 +347,16 @@ def test_no_hit_is_stale(bench):
     operator = bench.torch / "include/ATen/ops/twice.h"
     operator.write_text(operator.read_text().replace("2 *", "4 *"))
     assert bench.answer(f"{folders} -DEXTRA=0") == 43
+
+
+def test_a_header_that_was_sought_in_vain_is_noticed_once_it_is_installed(bench):
+    folder = bench.torch.parent / "library"
+    write(folder, {"other.h": ""})
+    probe = "#if __has_include(<new.h>)\n#include <new.h>\n#else\nint x = 1;\n#endif\n"
+    bench.write(a_cpp=answering("x", TORCH + probe))
+    assert bench.answer(f"-I{folder}") == 1
+    write(folder, {"new.h": "int x = 2;"})
+    assert bench.answer(f"-I{folder}") == 2
 
 
 def test_a_changed_compiler_or_embedded_file_is_noticed(bench):

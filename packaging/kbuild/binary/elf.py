@@ -24,6 +24,7 @@ MAX_NAME_BYTES = 1 << 16
 _HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
 _SEGMENT = struct.Struct("<I4xQQ8xQ16x")  # type, offset, address, size in the file
 _SECTION = struct.Struct("<II16xQQ24x")  # name, type, offset, size
+_SECTION_FLAGS = struct.Struct("<8xQ48x")
 _DYNAMIC = struct.Struct("<qQ")
 _SYMBOL = struct.Struct("<IBxH16x")  # name, binding and type, section
 _VERNEED = struct.Struct("<2xHIII")  # count, file, first entry, next
@@ -38,6 +39,8 @@ _DT_NEEDED, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ = 1, 4, 5, 6, 10
 _DT_SONAME, _DT_RPATH, _DT_RUNPATH = 14, 15, 29
 _DT_GNU_HASH, _DT_VERSYM, _DT_VERDEF, _DT_VERNEED = 0x6FFFFEF5, 0x6FFFFFF0, 0x6FFFFFFC, 0x6FFFFFFE
 _STB_LOCAL, _STB_WEAK = 0, 2
+_STT_OBJECT, _STT_TLS = 1, 6
+_SHF_GROUP = 0x200
 _VER_FLG_WEAK = 2
 _MACHINES = {3: "i686", 21: "ppc64le", 22: "s390x", 62: "x86_64", 183: "aarch64", 190: "cuda", 224: "amdgpu"}
 
@@ -99,7 +102,7 @@ class Elf:
         self.machine = _MACHINES.get(number, f"machine-{number}")
         self._segments: list[tuple[int, int, int, int]] = []
         self._sections: list[tuple[int, int, int, int]] = []
-        self._section_names = 0
+        self._section_names = self._sections_at = 0
         # torch runs only on 64-bit little-endian hosts; of other files the machine is all that matters.
         if data[4:6] == b"\x02\x01" and self.machine not in ("cuda", "amdgpu"):
             self._read_headers()
@@ -122,7 +125,7 @@ class Elf:
         *_, segments_at, sections_at, _, _, _, segments, _, sections, names = self.unpack(_HEADER, 0)
         self._segments = list(self._table(_SEGMENT, segments_at, segments))
         self._sections = list(self._table(_SECTION, sections_at, sections))
-        self._section_names = names
+        self._section_names, self._sections_at = names, sections_at
         for kind, offset, _, size in self._segments:
             if kind == _PT_LOAD and size and offset + size > len(self.data):
                 raise self.damaged("a segment runs past its end; is it cut short?")
@@ -250,6 +253,19 @@ class Elf:
                     if not section and versions_at and self.unpack(_HALF, versions_at + 2 * index)[0] > 1:
                         versioned.append(name)
         return Symbols(*(frozenset(map(self._string, names)) for names in groups))
+
+    def merged_variables(self) -> Iterator[tuple[bytes, int]]:
+        """An object's variables of which a link keeps one copy: their names, and their symbols' places."""
+        table, names = self.section(".symtab"), self.section(".strtab")
+        if not table or not names:
+            raise self.damaged("it has no table of symbols, or too many sections")
+        flags = [flag for (flag,) in self._table(_SECTION_FLAGS, self._sections_at, len(self._sections))]
+        symbols = self._table(_SYMBOL, table.start, (table.end - table.start) // _SYMBOL.size)
+        for index, (name, info, section) in enumerate(symbols):
+            is_weak_variable = info >> 4 == _STB_WEAK and info & 15 in (_STT_OBJECT, _STT_TLS)
+            if is_weak_variable and section < len(flags) and flags[section] & _SHF_GROUP:
+                start = names.start + name
+                yield self.data[start : self.data.find(b"\0", start)], table.start + index * _SYMBOL.size
 
     def _chain(self, layout: struct.Struct, offset: int) -> Iterator[tuple[int, tuple[Any, ...]]]:
         """Follows records whose last field is the distance to the next."""

@@ -14,7 +14,7 @@ import msgspec
 from kbuild import cache, progress, tools
 from kbuild.errors import KbuildError
 from kbuild.files import fingerprint, sha256
-from kbuild.launcher import equivalence, trim
+from kbuild.launcher import equivalence, libm, trim
 from kbuild.launcher.context import Context
 from kbuild.launcher.store import Compiled
 from kbuild.launcher.unit import digest, joined, text_of
@@ -58,7 +58,8 @@ def _as_gcc(context: Context, flags: list[str]) -> tuple[list[str], list[str]]:
     code += ["-fclang-abi-compat=17", "-fno-addrsig", f"-std=gnu++{defined['__cplusplus'][2:4]}"]
     code += ["-fstack-protector-strong"] * ("__SSP_STRONG__" in defined)
     code += ["-fcf-protection"] * ("__CET__" in defined)
-    code += _TUNED_AS_GCC + ["-mllvm", "-unroll-runtime=false"] * ("-funroll-loops" not in flags)
+    code += _TUNED_AS_GCC + libm.FLAGS
+    code += ["-mllvm", "-unroll-runtime=false"] * ("-funroll-loops" not in flags)
     code += [flag for flag in flags if flag != "-fopenmp"]
     copied = [name for name in ("_OPENMP", "_FORTIFY_SOURCE", "__GXX_ABI_VERSION") if name in defined]
     search = [word for name in copied for word in (f"-U{name}", f"-D{name}={defined[name]}")]
@@ -119,7 +120,8 @@ def compile_with_header(shop: Workshop, clang: str) -> Compiled:
         raise ShortcutError("too little of torch to precompile")
     pieces = trim.without_unused_libraries(unit.pieces)
     if stands_in:
-        pieces = equivalence.with_gnu_openmp(pieces)
+        rounds = "__SSE4_1__" in macros(context, portable.code_flags)
+        pieces = libm.as_gcc_calls_it(equivalence.with_gnu_openmp(pieces), has_rounding_instruction=rounds)
         own_files = [shop.folder / file for file in unit.files if file.startswith(("source/", "build/"))]
         if reason := equivalence.objection(pieces, own_files):
             raise ShortcutError(reason)
@@ -131,6 +133,9 @@ def compile_with_header(shop: Workshop, clang: str) -> Compiled:
         name = re.sub(r"\W", "_", Path(portable.source).stem) + ".cpp"
         (shop.folder / name).write_bytes(joined(rest))
         using = [*_PREPROCESSED, "-include-pch", str(header), "-c", name, "-o", OBJECT]
-        return shop.run([*command, *using], memory=_MEMORY, urgency=len(text_of(pieces, "project")))
+        warnings = shop.run([*command, *using], memory=_MEMORY, urgency=len(text_of(pieces, "project")))
+        if stands_in:
+            equivalence.make_statics_unique(shop.folder / OBJECT)
+        return warnings
 
     return shop.by_content((header_key, digest(rest)), list(unit.files), build)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
-from kbuild.binary.elf import is_elf, open_elf
+from kbuild.binary.elf import Elf, is_elf, open_elf
 from kbuild.launcher.call import Call
 from kbuild.launcher.context import Context
 from kbuild.launcher.evaluation import depends_on_order
@@ -17,26 +17,38 @@ _SAME_IN_BOTH = re.compile(
     r"|-f(no-)?(PIC|pic|wrapv|openmp|plt|common|exceptions|rtti|permissive|tree-vectorize|unroll-loops"
     r"|strict-(aliasing|overflow)|visibility.*|(function|data)-sections|stack-(protector.*|clash-protection)"
     r"|cf-protection.*|omit-frame-pointer|semantic-interposition|asynchronous-unwind-tables|merge-constants"
-    r"|diagnostics-color.*|message-length=.*|file-prefix-map=.*|math-errno|fp-contract=.*)"
+    r"|diagnostics-color.*|message-length=.*|file-prefix-map=.*|math-errno|fp-contract=.*"
+    r"|PIE|pie|(un)?signed-char|max-errors=.*|template-depth=.*)"
 )
 # With fused multiply-add or fast math, each compiler rounds in its own places.
 _ROUNDING = ("__FMA__", "__FMA4__", "__AVX512F__", "__FAST_MATH__")
 _FOR_GCC = re.compile(
-    rb"#\s*pragma\s+(omp|acc|GCC\s+(optimize|target|ivdep))|(attribute__\s*\(\(|gnu::)\s*_*(target|optimize)"
+    rb"#\s*pragma\s+(omp|acc|GCC\s+(optimize|target|ivdep))|gnu::_*(target|optimize)"
+    rb"|attribute__\s*\(\((?:[^()]|\([^()]*\)){0,200}?\b_*(target|optimize)"
 )
+_USES_THREADS = re.compile(rb"#pragma omp (?!simd|declare|begin|end)")
 _ASKS_WHICH_COMPILER = re.compile(
-    rb"^[ \t]*#[ \t]*(if|elif)(?:.*\\\r?\n)*.*(__clang|__llvm|__GNUC_(MINOR|PREREQ)|__GNU[CG]__\W*[<>=*]).*\n"
+    rb"^[ \t]*#[ \t]*(if|elif|define)(?:.*\\\r?\n)*.*"
+    rb"(__clang|__llvm|__GNUC_(MINOR|PREREQ)|__GNU[CG]__\W*[<>=*]).*\n"
     # Choosing only which warnings to silence changes nothing.
     rb"(?!(\s*#\s*pragma\s+\w+\s+diagnostic.*\n)*\s*#\s*endif)",
     re.MULTILINE,
 )
 _RUNTIME_HELPER = re.compile(r"_Z|__atomic_|__\w+[bdhstx][cfi]\d?$")
+# Virtual tables, type information and exception tables' references, which GCC leaves weak too.
+_COMPILERS_OWN = (b"_ZT", b"DW.ref.")
+_OS_ABI_AT, _OS_ABI_GNU, _BINDING_AT, _STB_GNU_UNIQUE = 7, 3, 4, 10
 _PARALLEL_REGION = b"#pragma omp parallel\n"
 
 
-def accepts_flags(flags: list[str], predefined: Mapping[str, str]) -> bool:
-    known = "__cplusplus" in predefined and all(map(_SAME_IN_BOTH.fullmatch, flags))
-    return known and not any(name in predefined for name in _ROUNDING)
+def objection_to_flags(flags: list[str], predefined: Mapping[str, str]) -> str:
+    """Why a file with these flags must go to GCC, or nothing."""
+    if any(name in predefined for name in _ROUNDING):
+        return "with fused multiply-add or fast math, clang would round differently"
+    unknown = [flag for flag in flags if not _SAME_IN_BOTH.fullmatch(flag)]
+    if unknown or "__cplusplus" not in predefined:
+        return f"{' '.join(unknown or flags)} may not mean the same to clang"
+    return ""
 
 
 def with_gnu_openmp(pieces: list[Piece]) -> list[Piece]:
@@ -67,13 +79,28 @@ def with_gnu_openmp(pieces: list[Piece]) -> list[Piece]:
 def objection(pieces: list[Piece], own_files: list[Path]) -> str:
     """Why this file must go to GCC, or nothing."""
     project = text_of(pieces, "project")
-    if _FOR_GCC.search(project) or b"#pragma omp" in text_of(pieces, "torch"):
+    libraries = text_of(pieces, "torch") + text_of(pieces, "system")
+    if _FOR_GCC.search(project) or _USES_THREADS.search(libraries):
         return "it uses OpenMP or GCC's own optimisation hints"
     if any(b'"_clang"' in piece.text for piece in pieces if piece.name.startswith("pybind11/")):
         return "this pybind11 shares types only between modules from one compiler"
     if any(_ASKS_WHICH_COMPILER.search(file.read_bytes()) for file in own_files):
         return "it asks which compiler it is given to"
     return "it may depend on the order of a call's arguments" if depends_on_order(project) else ""
+
+
+def make_statics_unique(path: Path) -> None:
+    """Binds the static variables of inline functions and templates as GCC does: one for the whole process.
+
+    clang makes them weak, which gives each extension module a copy of its own.
+    """
+    content = path.read_bytes()
+    changed = bytearray(content)
+    for name, place in Elf(content, path.name).merged_variables():
+        if not name.startswith(_COMPILERS_OWN):
+            changed[place + _BINDING_AT] = _STB_GNU_UNIQUE << 4 | content[place + _BINDING_AT] & 15
+            changed[_OS_ABI_AT] = _OS_ABI_GNU
+    path.write_bytes(changed)
 
 
 @cache

@@ -7,13 +7,15 @@ without a parser, so every doubt counts as a dependence: that costs only time.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 
 _DIRECTIVE = re.compile(rb"^#.*", re.MULTILINE)
 _TEXT = re.compile(rb""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)'""")
 _BRACED_LIST = re.compile(rb"(?<=[(,])\s*\{([^;{}]*)\}")
 _CALL = re.compile(rb"\b(operator\s*\(\s*\)|[A-Za-z_]\w*)\s*(?:<[\w\s:,*<>]{0,200}>\s*)?\(")
 _VARIABLE = re.compile(rb"(?<!\w)(?<!::)([A-Za-z_]\w*)\b(?!\s*(?:\(|::))")
+_OPERATOR = rb"(?<![-+])[-+*/](?![-+=>])|[=!]=| [<>]=? | [&|^%] "
+_ASSIGNMENT = re.compile(rb"(?:[-+*/%|&^]|(?<![=!<>]))=(?!=)")
 _KEYWORDS = {b"if", b"for", b"while", b"switch", b"catch", b"constexpr", b"return", b"__attribute__"}
 _MUTATOR = (
     rb"(?:\.|->)\s*(?:(?:push|pop|emplace|fetch_)\w*|insert|erase|clear|resize|reset|release|append|\w+_)"
@@ -181,9 +183,11 @@ def depends_on_order(code: bytes) -> bool:
         if b"(" not in statement or not (effects.within(statement) or _CHANGED.search(statement)):
             continue
         # The operands of an overloaded operator are arguments too.
-        operands = _lists(b"(%s)" % statement, rb",|(?<![-+])[-+*/](?![-+=>])")
+        operands = _lists(b"(%s)" % statement, b",|" + _OPERATOR)
         if any(sum(map(effects.within, parts)) > 1 for parts in operands):
             return True
-        if any(map(effects.seen_by_another, _lists(statement, rb","))):
+        sides = _ASSIGNMENT.split(statement)  # C++17 orders those.
+        operations = (parts for side in sides for parts in _lists(b"(%s)" % side, _OPERATOR))
+        if any(map(effects.seen_by_another, chain(_lists(statement, rb","), operations))):
             return True
     return False

@@ -63,7 +63,7 @@ class Launcher:
             **self._wrappers.variables(base),
             **dict.fromkeys(("MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL"), str(jobs)),
             "PYTHONPATH": os.pathsep.join(filter(None, hook)),
-            "KBUILD_REHEARSE": "1" if self._shortcuts else "",
+            "KBUILD_SHORTCUTS": "1" if self._shortcuts else "",
             "CMAKE_EXPORT_COMPILE_COMMANDS": "1",
             "TORCH_NO_COMPILER_WRAPPER": "1",
         }

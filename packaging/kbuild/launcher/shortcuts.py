@@ -9,16 +9,16 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from kbuild import __version__
 from kbuild.errors import KbuildError
 from kbuild.files import fingerprint, write_atomically
 from kbuild.launcher import clang, equivalence, nvcc, trim
 from kbuild.launcher.call import Call, Result
 from kbuild.launcher.context import Context
+from kbuild.launcher.probes import finds_new_header
 from kbuild.launcher.store import Compiled, Store, dependency_rule
 from kbuild.launcher.unit import Unit, digest, joined, text_of
 from kbuild.launcher.view import Portable, ShortcutError, laid_out, make_portable
-from kbuild.launcher.workshop import OBJECT, Workshop, identity, macros
+from kbuild.launcher.workshop import OBJECT, Workshop, identity, macros, own_code
 
 # With fewer C++ files, a precompiled header and the download of clang do not pay back.
 _FEWEST_FOR_CLANG = 3
@@ -26,7 +26,7 @@ _FEWEST_FOR_CLANG = 3
 _LOOKAHEAD = 16
 # Linux's CLOCK_REALTIME_COARSE, which Python does not name.
 _FILE_CLOCK = 5
-_HEADER_NAME = re.compile(r"\.(h|hh|hpp|hxx|cuh|inc|inl|ipp|tcc|def)$", re.IGNORECASE)
+_HEADER_NAME = re.compile(r"\.(h|hh|hpp|hxx|cuh|inc|inl|ipp|tcc|tpp|txx|hcc|def)$", re.IGNORECASE)
 _VARIABLES = re.compile(
     r"SOURCE_DATE_EPOCH|GCC_EXEC_PREFIX|COMPILER_PATH|CCC_OVERRIDE_OPTIONS|HIPCC_\w+|HIP_\w+"
 )
@@ -126,7 +126,7 @@ class Shortcuts:
         call = portable.call
         changing = [name for name in portable.links if name.startswith(("source", "build", "extra"))]
         return fingerprint(
-            (__version__, self._compiler_facts(portable), self._may_use_clang(portable)),
+            (own_code(), self._compiler_facts(portable), self._may_use_clang(portable)),
             (call.without("-ccbin").words(), portable.source, portable.language),
             [self._headers_below(str(portable.links[name]), name) for name in changing],
             {name: value for name, value in call.variables.items() if _VARIABLES.fullmatch(name)},
@@ -136,7 +136,9 @@ class Shortcuts:
         """When the work began, by the clock that stamps files, and its result."""
         started = time.clock_gettime_ns(_FILE_CLOCK)
         with laid_out(portable, self._context) as here:
-            if compiled := self._store.get(key, here.call.cwd):
+            if (compiled := self._store.get(key, here.call.cwd)) and not finds_new_header(
+                here, compiled.files
+            ):
                 return started, compiled
             try:
                 compiled = self._compile(Workshop(self._context, self._store, here))
@@ -147,8 +149,8 @@ class Shortcuts:
                 self._store.put(key, here.call.cwd, compiled)
             return started, compiled
 
-    def _explain(self, source: Path, what: str, error: Exception) -> None:
-        self._explanations[source.resolve()] = os.fsencode(f"kbuild: {source.name}: {what}: {error}\n")
+    def _explain(self, source: Path, what: str, why: Exception | str) -> None:
+        self._explanations[source.resolve()] = os.fsencode(f"kbuild: {source.name}: {what}: {why}\n")
 
     def _may_use_clang(self, portable: Portable) -> bool:
         context, call = self._context, portable.call
@@ -160,9 +162,11 @@ class Shortcuts:
         if not with_torch or any(macro.startswith("TORCH_TARGET_VERSION") for macro in call.values("-D")):
             return False
         host, flags = context.toolchain.host, portable.code_flags
-        return host.family == "clang" or (
-            host.source != "user" and equivalence.accepts_flags(flags, macros(context, flags))
-        )
+        if host.family == "clang" or host.source == "user":
+            return host.family == "clang"
+        if reason := equivalence.objection_to_flags(flags, macros(context, flags)):
+            self._explain(Path(portable.real_path(portable.source)), "no precompiled header", reason)
+        return not reason
 
     def _compile(self, shop: Workshop) -> Compiled:
         context, portable = self._context, shop.portable

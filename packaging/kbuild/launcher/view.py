@@ -19,6 +19,7 @@ _FOLDERS = ("-I", "-isystem", "-iquote", "-idirafter")
 _FILES = ("-include", "-imacros")
 _PREPROCESSOR = (*_FOLDERS, *_FILES, "-D", "-U")
 _BOOKKEEPING = ("", "-o", "-MD", "-MMD", "-MP", "-MF", "-MT", "-MQ", "-t", "--objdir-as-tempdir", "-pipe")
+_FOR_THE_LINKER = re.compile(r"-[lLs]|-Wl,.*|-Xlinker")
 # Options that read or write files of their own, or whose meaning the text of the command does not fix.
 _UNKNOWABLE = re.compile(
     r"/|@|profile|coverage|plugin|specs|save-temps|split-dwarf|dump|keep|time|stack-usage|modules|-pch|"
@@ -74,6 +75,7 @@ def make_portable(call: Call, context: Context, toolkit_dirs: list[Path]) -> Por
     if not one_object or call.is_probe or call.language not in _LANGUAGES:
         return None
     flags = call.without(*_BOOKKEEPING).keeping(lambda option: "-prefix-map=" not in option.words()[-1])
+    flags = flags.keeping(lambda option: not _FOR_THE_LINKER.fullmatch(option.name))
     for option in flags.options:
         if _is_unknowable(call, option):
             raise ShortcutError(f"the effect of {' '.join(option.words())} cannot be cached")

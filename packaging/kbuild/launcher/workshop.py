@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from kbuild.files import fingerprint, sha256
@@ -39,6 +40,10 @@ class Workshop:
     def read_unit(self, name: str) -> Unit:
         unit = parse_unit((self.folder / name).read_bytes(), self.portable.source)
         (self.folder / name).unlink()
+        roots = tuple(f"{root}/" for name, root in self.portable.links.items() if name in ("source", "build"))
+        if found := next((file for file in unit.files if file.startswith(roots)), None):
+            # It would pass for one of the system's headers, whose code no check reads.
+            raise ShortcutError(f"{Path(found).name} is included by its full path")
         own = [file for file, owner in unit.files.items() if owner == "project"]
         # Both take in a file that no line marker names.
         if any(re.search(rb"\.incbin|#\s*embed\b", (self.folder / file).read_bytes()) for file in own):
@@ -54,7 +59,7 @@ class Workshop:
 
         `build` writes OBJECT and returns the warnings.
         """
-        key = fingerprint(content, self.portable.source)
+        key = fingerprint(own_code(), content, self.portable.source)
 
         def get_or_build() -> Compiled:
             if kept := self.store.get(key, self.folder):
@@ -65,6 +70,12 @@ class Workshop:
             return compiled
 
         return self.context.once(key, get_or_build)._replace(files=files)
+
+
+@cache
+def own_code() -> str:
+    """Part of every key, so that no object outlives a change to the way in which it is made."""
+    return fingerprint([sha256(path) for path in sorted(Path(__file__).parent.glob("*.py"))])
 
 
 def identity(context: Context, program: str) -> str:

@@ -7,6 +7,7 @@ compiles them all side by side, while the real build runs unchanged and collects
 
 from __future__ import annotations
 
+import atexit
 import gc
 import importlib.machinery
 import importlib.util
@@ -53,7 +54,7 @@ def _import_build_ext(execute: Any, module: Any) -> None:
 
     def after_rehearsal(command: Any) -> None:
         # A project's own `build_extension` may change the commands, or do anything else.
-        if os.environ.get("KBUILD_REHEARSE") and type(command).build_extension is base.build_extension:
+        if os.environ.get("KBUILD_SHORTCUTS") and type(command).build_extension is base.build_extension:
             _rehearse(command, base.build_extension)
         sources = [source for extension in command.extensions for source in set(extension.sources)]
         if len(sources) > len(set(sources)):
@@ -72,14 +73,16 @@ def _import_cpp_extension(execute: Any, module: Any) -> None:
 
 def _import_without_collecting(execute: Any, module: Any) -> None:
     """A quarter of the time that torch costs a script goes to seeking garbage among objects that all stay."""
-    was_collecting = gc.isenabled()
+    if not os.environ.get("KBUILD_SHORTCUTS") or not gc.isenabled():
+        execute(module)
+        return
     gc.disable()
     try:
         execute(module)
         gc.freeze()
+        atexit.register(gc.unfreeze)  # Or a file that the script leaves open would never be flushed.
     finally:
-        if was_collecting:
-            gc.enable()
+        gc.enable()
 
 
 # Each is given the function that runs a module, and the module.
