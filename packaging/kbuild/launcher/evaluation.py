@@ -166,14 +166,14 @@ class _Effects:
 
 def _lists(statement: bytes, separator: bytes) -> Iterator[list[bytes]]:
     """The parts between the separators of each pair of brackets."""
-    starts: list[list[int]] = []
+    cuts: list[list[re.Match[bytes]]] = []
     for mark in re.finditer(rb"[()]|" + separator, statement):
         if mark[0] == b"(":
-            starts.append([mark.end()])
-        elif starts:
-            starts[-1].append(mark.end())
-            if mark[0] == b")" and len(cuts := starts.pop()) > 2:
-                yield [statement[start : end - 1] for start, end in pairwise(cuts)]
+            cuts.append([mark])
+        elif cuts:
+            cuts[-1].append(mark)
+            if mark[0] == b")" and len(marks := cuts.pop()) > 2:
+                yield [statement[before.end() : after.start()] for before, after in pairwise(marks)]
 
 
 def depends_on_order(code: bytes) -> bool:
