@@ -44,6 +44,7 @@ INDEPENDENT = [
     "f(x.size(0), x.size(1), std::move(y), x.options())",
     "for (int i = 0; i < n; i++, j += i) f(i, 1);",
     'f("i++, i", i)',
+    "extern void *allocate(void); Node* first(Node* list);",
     "if (kind == SUM || kind == MEAN) n = f(p == 0 ? 1 : p[0]);",
     "x = f(a) + x; x += x.mul(2); x = x.add_(1) + y;",
     # A pattern that backtracks over subscripts would never finish this.

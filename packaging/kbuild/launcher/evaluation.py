@@ -15,6 +15,8 @@ _BRACED_LIST = re.compile(rb"(?<=[(,])\s*\{([^;{}]*)\}")
 _CALL = re.compile(rb"\b(operator\s*\(\s*\)|[A-Za-z_]\w*)\s*(?:<[\w\s:,*<>]{0,200}>\s*)?\(")
 _VARIABLE = re.compile(rb"(?<!\w)(?<!::)([A-Za-z_]\w*)\b(?!\s*(?:\(|::))")
 _OPERATOR = rb"(?<![-+])[-+*/](?![-+=>])|[=!]=| [<>]=? | [&|^%] "
+# A star with a space on one side only declares a pointer, or follows one.
+_POINTER = re.compile(rb"(?<=\s)\*+(?=\w)|(?<=[\w>])\*+(?=\s)")
 _ASSIGNMENT = re.compile(rb"(?:[-+*/%|&^]|(?<![=!<>]))=(?!=)")
 _KEYWORDS = {b"if", b"for", b"while", b"switch", b"catch", b"constexpr", b"return", b"__attribute__"}
 _MUTATOR = (
@@ -186,7 +188,7 @@ def depends_on_order(code: bytes) -> bool:
         operands = _lists(b"(%s)" % statement, b",|" + _OPERATOR)
         if any(sum(map(effects.within, parts)) > 1 for parts in operands):
             return True
-        sides = _ASSIGNMENT.split(statement)  # C++17 orders those.
+        sides = _ASSIGNMENT.split(_POINTER.sub(b" ", statement))  # C++17 orders an assignment's.
         operations = (parts for side in sides for parts in _lists(b"(%s)" % side, _OPERATOR))
         if any(map(effects.seen_by_another, chain(_lists(statement, rb","), operations))):
             return True
