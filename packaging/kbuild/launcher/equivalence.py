@@ -79,8 +79,10 @@ def with_gnu_openmp(pieces: list[Piece]) -> list[Piece]:
 def objection(pieces: list[Piece], own_files: list[Path]) -> str:
     """Why this file must go to GCC, or nothing."""
     project = text_of(pieces, "project")
-    libraries = text_of(pieces, "torch") + text_of(pieces, "system")
-    if _FOR_GCC.search(project) or _USES_THREADS.search(libraries):
+    in_libraries = b"#pragma omp" in text_of(pieces, "torch") or _USES_THREADS.search(
+        text_of(pieces, "system")
+    )
+    if _FOR_GCC.search(project) or in_libraries:
         return "it uses OpenMP or GCC's own optimisation hints"
     if any(b'"_clang"' in piece.text for piece in pieces if piece.name.startswith("pybind11/")):
         return "this pybind11 shares types only between modules from one compiler"
