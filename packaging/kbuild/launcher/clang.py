@@ -122,8 +122,7 @@ def compile_with_header(shop: Workshop, clang: str) -> Compiled:
     if stands_in:
         rounds = "__SSE4_1__" in macros(context, portable.code_flags)
         pieces = libm.as_gcc_calls_it(equivalence.with_gnu_openmp(pieces), has_rounding_instruction=rounds)
-        own_files = [shop.folder / file for file in unit.files if file.startswith(("source/", "build/"))]
-        if reason := equivalence.objection(pieces, own_files):
+        if reason := equivalence.objection(pieces, portable.own_files(unit.files)):
             raise ShortcutError(reason)
     head, rest = trim.split(pieces)
     header_key = fingerprint(identity(context, clang), code, digest(head))

@@ -4,6 +4,7 @@ import os
 import re
 import sysconfig
 from functools import lru_cache
+from pathlib import Path
 
 from kbuild.launcher.view import Portable
 
@@ -17,16 +18,16 @@ _SYSTEM_FOLDERS = (
 
 
 @lru_cache(maxsize=1 << 14)
-def _probed_by(path: str, changed: int) -> list[str]:
-    with open(path, "rb") as file:
-        return list(map(os.fsdecode, _PROBE.findall(file.read())))
+def _probed_by(path: Path, changed: int) -> list[str]:
+    return list(map(os.fsdecode, _PROBE.findall(path.read_bytes())))
 
 
 def finds_new_header(portable: Portable, files: list[str]) -> bool:
     """`files` are those that the object was made from. A needless yes costs only the preprocessing."""
-    own = (portable.real_path(file) for file in files if file.startswith(("source/", "build/")))
-    probed = {name for path in own for name in _probed_by(path, os.stat(path).st_ctime_ns)}
-    folders = [*portable.call.values("-I", "-isystem", "-iquote", "-idirafter"), *_SYSTEM_FOLDERS]
+    probed = {
+        name for path in portable.own_files(files) for name in _probed_by(path, path.stat().st_ctime_ns)
+    }
+    folders = [*portable.search_folders, *_SYSTEM_FOLDERS]
     return any(
         any((portable.call.cwd / folder / name).exists() for folder in folders)
         and not any(file.endswith(f"/{name}") for file in files)

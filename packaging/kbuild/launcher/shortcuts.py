@@ -136,14 +136,13 @@ class Shortcuts:
         """When the work began, by the clock that stamps files, and its result."""
         started = time.clock_gettime_ns(_FILE_CLOCK)
         with laid_out(portable, self._context) as here:
-            if (compiled := self._store.get(key, here.call.cwd)) and not finds_new_header(
-                here, compiled.files
-            ):
+            compiled = self._store.get(key, here.call.cwd)
+            if compiled and not finds_new_header(here, compiled.files):
                 return started, compiled
             try:
                 compiled = self._compile(Workshop(self._context, self._store, here))
             except ShortcutError as error:
-                self._explain(Path(portable.real_path(portable.source)), "compiled the plain way", error)
+                self._explain(portable.real_source, "compiled the plain way", error)
                 return started, None
             if self._unchanged(portable, compiled, started):
                 self._store.put(key, here.call.cwd, compiled)
@@ -165,7 +164,7 @@ class Shortcuts:
         if host.family == "clang" or host.source == "user":
             return host.family == "clang"
         if reason := equivalence.objection_to_flags(flags, macros(context, flags)):
-            self._explain(Path(portable.real_path(portable.source)), "no precompiled header", reason)
+            self._explain(portable.real_source, "no precompiled header", reason)
         return not reason
 
     def _compile(self, shop: Workshop) -> Compiled:
@@ -185,7 +184,7 @@ class Shortcuts:
                 if compiler:
                     return clang.compile_with_header(shop, compiler)
             except ShortcutError as error:
-                self._explain(Path(portable.real_path(portable.source)), "no precompiled header", error)
+                self._explain(portable.real_source, "no precompiled header", error)
         return self._compile_with_own(shop, command, unit or shop.preprocess(command))
 
     def _compile_with_own(self, shop: Workshop, command: list[str], unit: Unit) -> Compiled:

@@ -7,7 +7,7 @@ machine reaches the compiler. Cache keys and objects are then the same for every
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +15,8 @@ from pathlib import Path
 from kbuild.launcher.call import Call, Option
 from kbuild.launcher.context import Context
 
+# The links that lead to the project's own files.
+OWN_LINKS = ("source", "build")
 _FOLDERS = ("-I", "-isystem", "-iquote", "-idirafter")
 _FILES = ("-include", "-imacros")
 _PREPROCESSOR = (*_FOLDERS, *_FILES, "-D", "-U")
@@ -54,6 +56,18 @@ class Portable:
     @property
     def search_flags(self) -> list[str]:
         return self.call.keeping(lambda option: option.name in _PREPROCESSOR).words()
+
+    @property
+    def search_folders(self) -> list[str]:
+        return self.call.values(*_FOLDERS)
+
+    @property
+    def real_source(self) -> Path:
+        return Path(self.real_path(self.source))
+
+    def own_files(self, files: Iterable[str]) -> list[Path]:
+        """Where the project's own among these files really are."""
+        return [Path(self.real_path(file)) for file in files if file.partition("/")[0] in OWN_LINKS]
 
     def real_path(self, file: str) -> str:
         """As text, since a file that includes torch has thousands of these."""

@@ -11,7 +11,7 @@ from kbuild.files import fingerprint, sha256
 from kbuild.launcher.context import Context
 from kbuild.launcher.store import Compiled, Store
 from kbuild.launcher.unit import Unit, parse_unit
-from kbuild.launcher.view import Portable, ShortcutError
+from kbuild.launcher.view import OWN_LINKS, Portable, ShortcutError
 from kbuild.resources import GIB
 
 OBJECT = "object.o"
@@ -40,7 +40,7 @@ class Workshop:
     def read_unit(self, name: str) -> Unit:
         unit = parse_unit((self.folder / name).read_bytes(), self.portable.source)
         (self.folder / name).unlink()
-        roots = tuple(f"{root}/" for name, root in self.portable.links.items() if name in ("source", "build"))
+        roots = tuple(f"{root}/" for name, root in self.portable.links.items() if name in OWN_LINKS)
         if found := next((file for file in unit.files if file.startswith(roots)), None):
             # It would pass for one of the system's headers, whose code no check reads.
             raise ShortcutError(f"{Path(found).name} is included by its full path")
